@@ -1,0 +1,64 @@
+//! `quotamesh run`: one node, its logs and its signals.
+
+use std::io::IsTerminal;
+
+use anyhow::Context;
+use clap::{Args, ValueEnum};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::{Config, Node};
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    config: Config,
+    /// What to log: a level, or directives such as `info,quotamesh::transport=debug`
+    #[arg(long, env = "QUOTAMESH_LOG", default_value = "info")]
+    log: String,
+    /// How to write log lines, which go to standard error
+    #[arg(long, env = "QUOTAMESH_LOG_FORMAT", value_enum, default_value_t)]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(super) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Run {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        start_logging(&self.log, self.log_format)?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut hangup = signal(SignalKind::hangup())?;
+        let running = Node::start(self.config).await?;
+        if let Err(error) = running.listen().await {
+            running.node.fail(format!("{error:#}"));
+        }
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => running.node.reload(),
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                () = running.node.failed() => break,
+            }
+        }
+        running.stop().await
+    }
+}
+
+pub(super) fn start_logging(directives: &str, format: LogFormat) -> anyhow::Result<()> {
+    // Libraries report every lost packet and missed heartbeat; they speak only when asked for by name.
+    let filter =
+        EnvFilter::try_new(format!("openraft=off,quinn=off,quinn_proto=off,quinn_udp=off,sled=error,{directives}"))
+            .context("--log takes a level such as `debug`, or a list of TARGET=LEVEL")?;
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    Ok(())
+}

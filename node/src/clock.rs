@@ -1,0 +1,79 @@
+//! The node's clock: it counts suspend, never goes back across restarts, and never runs ahead.
+
+use quotamesh_protocol::{Now, Time};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+#[cfg(target_os = "linux")]
+const COUNTS_SUSPEND: ClockId = ClockId::Boottime;
+#[cfg(not(target_os = "linux"))]
+const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
+
+#[derive(Clone, Debug)]
+pub struct Clock {
+    boot: Option<String>,
+    /// Added, wrapping, to the time since boot.
+    offset: u64,
+}
+
+/// Stored with every batch, so that no stored reading is later than `last`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    boot: Option<String>,
+    offset: u64,
+    last: Time,
+}
+
+fn since_boot() -> u64 {
+    let time = clock_gettime(COUNTS_SUSPEND);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1_000
+}
+
+impl Clock {
+    pub fn resume(stored: Option<Reading>) -> Clock {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        Clock::resume_at(stored, boot, since_boot())
+    }
+
+    /// Within one boot the time spent stopped is known. Across a reboot it is not, and counts as none.
+    fn resume_at(stored: Option<Reading>, boot: Option<String>, since_boot: u64) -> Clock {
+        let offset = stored.map_or(0, |stored| {
+            let resumed = stored.offset.wrapping_add(since_boot) as i64;
+            let is_same_boot = boot.is_some() && boot == stored.boot && resumed >= stored.last.0 as i64;
+            if is_same_boot { stored.offset } else { stored.last.0.wrapping_sub(since_boot) }
+        });
+        Clock { boot, offset }
+    }
+
+    pub fn now(&self) -> Now {
+        let wall = clock_gettime(ClockId::Realtime);
+        Now { time: self.time(), wall_ms: wall.tv_sec * 1_000 + wall.tv_nsec / 1_000_000 }
+    }
+
+    pub fn reading(&self) -> Reading {
+        Reading { boot: self.boot.clone(), offset: self.offset, last: self.time() }
+    }
+
+    fn time(&self) -> Time {
+        Time(since_boot().wrapping_add(self.offset))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resumed(boot: Option<&str>, since_boot: u64) -> u64 {
+        let stored = Reading { boot: Some("first".into()), offset: 100, last: Time(5_000) };
+        since_boot.wrapping_add(Clock::resume_at(Some(stored), boot.map(Into::into), since_boot).offset)
+    }
+
+    #[test]
+    fn a_restart_counts_the_time_away_and_a_reboot_counts_none() {
+        assert_eq!(resumed(Some("first"), 9_000), 9_100);
+        assert_eq!(resumed(Some("second"), 7), 5_000);
+        assert_eq!(resumed(Some("second"), 9_000), 5_000);
+        assert_eq!(resumed(None, 9_000), 5_000);
+        assert_eq!(resumed(Some("first"), 7), 5_000, "a boot clock that went back is not believed");
+    }
+}

@@ -1,0 +1,212 @@
+//! The data directory: the node's key, its database, and the thread that drains the journal into it.
+
+mod database;
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Write as _};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
+use quotamesh_protocol::codec::{self, STORED_FORMAT};
+use quotamesh_protocol::disk::{Disk, Space, Write};
+use quotamesh_protocol::journal::{Journal, Position};
+use tokio::sync::oneshot;
+
+use crate::clock::Clock;
+
+/// Holds the stored format's number as text, so that it can be read before the database is touched.
+const FORMAT_FILE: &str = "format";
+const KEY_FILE: &str = "node.key";
+const DATABASE: &str = "db";
+
+/// Told why the disk can no longer be trusted.
+pub type OnFailure = Arc<dyn Fn(String) + Send + Sync>;
+
+pub struct Store {
+    pub journal: Arc<Journal>,
+    pub clock: Clock,
+    /// The node's Ed25519 secret key.
+    pub secret_key: [u8; 32],
+    reader: database::Reader,
+    signals: mpsc::Sender<Signal>,
+    writer: Mutex<Option<JoinHandle<()>>>,
+}
+
+enum Signal {
+    Write,
+    Close,
+}
+
+fn clock_key() -> Vec<u8> {
+    // Beside the journal's position, which every batch writes too.
+    Space::Journal.key(&[b"clock"])
+}
+
+impl Store {
+    pub fn open(directory: &Path, on_failure: OnFailure) -> anyhow::Result<Store> {
+        Store::try_open(directory, on_failure)
+            .with_context(|| format!("cannot open the data directory {}", directory.display()))
+    }
+
+    fn try_open(directory: &Path, on_failure: OnFailure) -> anyhow::Result<Store> {
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        check_format(directory)?;
+        let report = |action: &'static str| {
+            let (on_failure, directory) = (on_failure.clone(), directory.to_owned());
+            move |error: &io::Error| on_failure(format!("cannot {action} {}: {error}", directory.display()))
+        };
+        let (reader, mut writer) = match database::open(&directory.join(DATABASE), Box::new(report("read"))) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("another process is using it"),
+            opened => opened?,
+        };
+        let disk: &dyn Disk = &reader;
+        let stored_clock = disk.read(&clock_key())?;
+        let secret_key = load_key(&directory.join(KEY_FILE), stored_clock.is_none())?;
+        let clock = Clock::resume(stored_clock);
+        let (signals, signalled) = mpsc::channel();
+        let wake = signals.clone();
+        let journal = Arc::new(Journal::open(disk, Box::new(move || _ = wake.send(Signal::Write)))?);
+        let writer = std::thread::Builder::new().name("writer".to_owned()).spawn({
+            let (journal, clock, report) = (journal.clone(), clock.clone(), report("write to"));
+            move || {
+                if let Err(error) = drain(&journal, &clock, &mut writer, &signalled) {
+                    report(&error);
+                    // Closing the database would flush half a batch, or abort the process before it says why.
+                    std::mem::forget(writer);
+                }
+            }
+        })?;
+        Ok(Store { journal, clock, secret_key, reader, signals, writer: Mutex::new(Some(writer)) })
+    }
+
+    pub fn disk(&self) -> &(dyn Disk + Send + Sync) {
+        &self.reader
+    }
+
+    /// Returns once `position` is durable: never, if the disk fails first.
+    pub async fn synced(&self, position: Position) {
+        if position > self.journal.durable() {
+            let (sender, synced) = oneshot::channel();
+            self.journal.after(position, move || _ = sender.send(()));
+            synced.await.expect("the journal keeps a follower until it has run, and outlives this call");
+        }
+    }
+
+    /// Writes what is queued, and ends the writer. It blocks.
+    pub fn close(&self) {
+        let _ = self.signals.send(Signal::Close);
+        if let Some(writer) = self.writer.lock().take() {
+            let _ = writer.join();
+        }
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        let _ = self.signals.send(Signal::Close);
+    }
+}
+
+/// After a failure nothing more is reported synced, so nothing that waits for a write is ever acknowledged.
+fn drain(
+    journal: &Journal,
+    clock: &Clock,
+    writer: &mut database::Writer,
+    signals: &mpsc::Receiver<Signal>,
+) -> io::Result<()> {
+    loop {
+        let signal = signals.recv();
+        if let Some(mut batch) = journal.take() {
+            batch.writes.push(Write { key: clock_key(), value: Some(codec::encode(&clock.reading())) });
+            writer.commit(batch.writes)?;
+            journal.synced(batch.upto);
+        }
+        if !matches!(signal, Ok(Signal::Write)) {
+            return Ok(());
+        }
+    }
+}
+
+fn check_format(directory: &Path) -> anyhow::Result<()> {
+    let path = directory.join(FORMAT_FILE);
+    match fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound && !directory.join(DATABASE).exists() => {
+            Ok(write_private(&path, format!("{STORED_FORMAT}\n").as_bytes())?)
+        }
+        text => {
+            let format: u32 = (text.ok().and_then(|text| text.trim().parse().ok()))
+                .with_context(|| format!("{} does not give its format", path.display()))?;
+            ensure!(
+                format <= STORED_FORMAT,
+                "it has format {format}, and this quotamesh reads up to format {STORED_FORMAT}; run a newer release"
+            );
+            Ok(())
+        }
+    }
+}
+
+fn load_key(path: &Path, may_create: bool) -> anyhow::Result<[u8; 32]> {
+    let mut key = [0; 32];
+    if may_create && !path.exists() {
+        getrandom::fill(&mut key)?;
+        write_private(path, hex::encode(key).as_bytes())?;
+    }
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read the node's key, {}", path.display()))?;
+    // Kubernetes widens the mode of every file on a volume when it mounts it.
+    if fs::metadata(path)?.permissions().mode() & 0o077 != 0 {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    }
+    ensure!(hex::decode_to_slice(text.trim(), &mut key).is_ok(), "{} is not a node's key", path.display());
+    Ok(key)
+}
+
+/// Durably makes a file that only its owner can read; a crash leaves all of it or none.
+fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let unfinished = path.with_extension("new");
+    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    fs::rename(unfinished, path)?;
+    File::open(path.parent().expect("it is inside the data directory"))?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(directory: &Path) -> anyhow::Result<Store> {
+        Store::open(directory, Arc::new(|failure| panic!("{failure}")))
+    }
+
+    fn complaint(directory: &Path) -> String {
+        format!("{:#}", open(directory).err().expect("it must not open"))
+    }
+
+    #[tokio::test]
+    async fn writes_the_key_and_the_clock_outlast_a_restart() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = open(directory.path()).unwrap();
+        let (key, before) = (store.secret_key, store.clock.now());
+        store.synced(store.journal.append(|writes| writes.put_bytes(vec![7, 1], vec![2]))).await;
+        assert!(complaint(directory.path()).contains("another process"));
+        store.close();
+        drop(store);
+
+        let store = open(directory.path()).unwrap();
+        assert_eq!((store.disk().get(&[7, 1]), store.secret_key), (Some(vec![2]), key));
+        assert!(store.clock.now().time >= before.time);
+        assert_eq!(fs::metadata(directory.path().join(KEY_FILE)).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_before_anything_is_touched() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join(FORMAT_FILE), "2\n").unwrap();
+        assert!(complaint(directory.path()).contains("has format 2"));
+        assert!(!directory.path().join(DATABASE).exists());
+    }
+}
