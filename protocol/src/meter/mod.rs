@@ -1,1 +1,10 @@
-//! Metering: usage events, the audit trail, and what is worked out from them.
+//! Usage events and the audit trail: an append-only log from each writer, merged by union.
+
+mod audit;
+mod event;
+mod keys;
+mod recorder;
+
+pub use audit::Audit;
+pub use event::{Counter, Event, EventKind, Outcome};
+pub use recorder::Recorder;

@@ -1,0 +1,146 @@
+//! One fact about usage.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+
+use crate::charter::ActiveLimit;
+use crate::limit::{Kind, Window};
+use crate::request::Charge;
+use crate::{Key, LimitId};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub kind: EventKind,
+    pub outcome: Outcome,
+    /// When it happened, in Unix milliseconds.
+    pub time_ms: i64,
+    pub resource: SmolStr,
+    /// Sorted by name.
+    pub labels: Vec<(SmolStr, SmolStr)>,
+    /// Negative only for a credit, a refund or a correction.
+    pub amount: i64,
+    pub unit: Option<SmolStr>,
+    /// How many events were rolled up into this one.
+    pub count: u64,
+    pub counters: SmallVec<[Counter; 1]>,
+    /// The `request_id`, or a CloudEvent's `id`.
+    pub id: Option<SmolStr>,
+    /// A CloudEvent's `source`.
+    pub source: Option<SmolStr>,
+    pub reservation: Option<SmolStr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    /// An admitted check against a budget.
+    Check,
+    /// The real amount of a reservation.
+    Commit,
+    /// Sent to `/v1/events`. It never moves a limit.
+    Posted,
+    Cancel,
+    Expiry,
+    /// Units of an allocation given back.
+    Release,
+    /// An operator's change to a key's usage: positive imports, negative credits.
+    Adjustment,
+    /// Gives the ledger back the second charge of a request that two nodes admitted.
+    Refund,
+    /// Brings a ledger or a billing system into line with the log. It changes no total.
+    Correction,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    #[default]
+    Succeeded,
+    /// The work failed, and is billed all the same.
+    Failed,
+    Cancelled,
+    Expired,
+}
+
+/// One key of a budget in one window, or of an allocation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counter {
+    pub limit: LimitId,
+    pub key: Key,
+    /// `None` for an allocation.
+    pub window: Option<Window>,
+    /// How much of the event's amount was admitted past the limit, under `over = "bill"`.
+    pub overage: u64,
+}
+
+impl Event {
+    /// An event with the outcome that its kind implies, no ids and no counters.
+    pub fn new(kind: EventKind, time_ms: i64, charge: &Charge<'_>) -> Event {
+        let mut labels: Vec<(SmolStr, SmolStr)> =
+            charge.labels.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        labels.sort_by(|one, other| one.0.cmp(&other.0));
+        labels.dedup_by(|later, earlier| later.0 == earlier.0);
+        Event {
+            kind,
+            outcome: match kind {
+                EventKind::Cancel => Outcome::Cancelled,
+                EventKind::Expiry => Outcome::Expired,
+                _ => Outcome::Succeeded,
+            },
+            time_ms,
+            resource: charge.resource.into(),
+            labels,
+            amount: i64::try_from(charge.amount).unwrap_or(i64::MAX),
+            unit: None,
+            count: 1,
+            counters: SmallVec::new(),
+            id: None,
+            source: None,
+            reservation: None,
+        }
+    }
+
+    /// Notes a limit that the event charged. Rates and concurrency lend only their unit.
+    pub fn charge(&mut self, active: &ActiveLimit, key: &Key, window: Option<Window>, overage: u64) {
+        if self.unit.is_none() {
+            self.unit = active.limit.unit.as_deref().map(SmolStr::from);
+        }
+        let window = match active.limit.quantity.kind() {
+            Kind::Budget => window,
+            Kind::Allocation => None,
+            Kind::Rate | Kind::Concurrent => return,
+        };
+        self.counters.push(Counter { limit: active.id, key: key.clone(), window, overage });
+    }
+
+    /// Equal for events that may be rolled up into one: they differ only in amount, and in time within a minute.
+    pub(super) fn likeness(&self) -> Vec<u8> {
+        let counters: SmallVec<[_; 2]> =
+            self.counters.iter().map(|counter| (counter.limit, &counter.key, counter.window)).collect();
+        crate::codec::encode(&(
+            self.kind,
+            self.outcome,
+            self.minute(),
+            &self.resource,
+            &self.labels,
+            &self.unit,
+            counters,
+        ))
+    }
+
+    /// Adds an event of the same [`likeness`](Self::likeness), unless the sum would overflow.
+    pub(super) fn absorb(&mut self, other: &Event) -> bool {
+        let Some(amount) = self.amount.checked_add(other.amount) else { return false };
+        (self.amount, self.count) = (amount, self.count.saturating_add(other.count));
+        for (counter, other) in self.counters.iter_mut().zip(&other.counters) {
+            counter.overage = counter.overage.saturating_add(other.overage);
+        }
+        true
+    }
+
+    /// Minutes since 1970, the grain of the aggregates.
+    pub(super) fn minute(&self) -> u32 {
+        (self.time_ms / 60_000).clamp(0, i64::from(u32::MAX - 1)) as u32
+    }
+}
