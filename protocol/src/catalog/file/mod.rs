@@ -1,0 +1,38 @@
+//! The limits file.
+
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use super::table::{FileError, read_file};
+use crate::charter::CatalogChange;
+use crate::limit::Limit;
+
+/// Room for about a quarter of a million overrides. The API takes more.
+pub const MAX_FILE_BYTES: usize = 16 << 20;
+
+/// Everything that a limits file declares.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LimitsFile {
+    pub limits: Vec<Limit>,
+    /// The resources that refuse a request which no limit matches, sorted.
+    pub reject_unmatched: Vec<String>,
+}
+
+impl LimitsFile {
+    pub fn parse(text: &str) -> Result<LimitsFile, FileError> {
+        read_file(text, MAX_FILE_BYTES, &["limit", "resource"], read::file)
+    }
+
+    /// Text that [`parse`](Self::parse) reads back as `self`. Defaults are left out.
+    pub fn to_toml(&self) -> String {
+        let resources = self.reject_unmatched.iter().map(|name| write::resource(name));
+        resources.chain(self.limits.iter().map(write::limit)).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The first version of a mesh's catalog.
+    pub fn founding(self) -> CatalogChange {
+        CatalogChange { put: self.limits, reject_unmatched: Some(self.reject_unmatched), ..CatalogChange::default() }
+    }
+}
