@@ -52,6 +52,9 @@ pub struct Config {
     /// Named bearer tokens and their roles [default: none, and loopback only]
     #[arg(long, env = "QUOTAMESH_TOKENS_FILE")]
     pub tokens_file: Option<PathBuf>,
+    /// Let anyone who can reach --http or --grpc check, reserve and post events without a token
+    #[arg(long, env = "QUOTAMESH_OPEN_CHECKS", value_parser = clap::builder::BoolishValueParser::new())]
+    pub open_checks: bool,
     /// How long a cut-off node may spend a `stop` share; the founder's value holds for the mesh
     #[arg(long, env = "QUOTAMESH_LEASE", default_value = "10s", value_parser = parse_duration)]
     pub lease: Duration,

@@ -1,9 +1,11 @@
 //! A quotamesh node: the sockets, threads, disk and clock around `quotamesh-protocol`.
 
+pub mod access;
 pub mod cli;
 mod clock;
 mod config;
 mod crypto;
+mod files;
 pub mod http;
 mod node;
 mod services;

@@ -1,6 +1,7 @@
 //! What runs on a node besides the mesh itself, and the routes that each part serves.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::Context;
 use axum::Router;
@@ -8,6 +9,7 @@ use axum::routing::get;
 use quotamesh_protocol::charter::CatalogChange;
 use tokio::net::TcpListener;
 
+use crate::access::{Access, Port};
 use crate::{Config, Node, Running};
 
 /// The two route tables.
@@ -16,6 +18,8 @@ pub struct Routes {
     pub public: Router,
     /// Served on `--admin`.
     pub admin: Router,
+    /// Both tables are behind it already; this is for checks that pass through neither.
+    pub access: Arc<Access>,
 }
 
 /// Where the node listens, with any port 0 replaced by the one that was given out.
@@ -31,10 +35,11 @@ pub(crate) fn founding_catalog(_config: &Config) -> anyhow::Result<CatalogChange
 }
 
 /// Runs before the node hears from any peer, and so possibly before it has a mesh.
-pub(crate) fn start(_node: &Node) -> anyhow::Result<Routes> {
+pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
+    let access = Access::start(node)?;
     let public = Router::new();
     let admin = Router::new().route("/healthz", get("ok\n"));
-    Ok(Routes { public, admin })
+    Ok(Routes { public: access.guard(Port::Public, public), admin: access.guard(Port::Admin, admin), access })
 }
 
 impl Running {

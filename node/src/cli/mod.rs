@@ -3,6 +3,7 @@
 pub mod client;
 pub mod output;
 mod run;
+mod token;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,8 @@ struct Cli {
 enum Command {
     /// Run a node
     Run(Box<run::Run>),
+    /// Make and list the tokens of a --tokens-file
+    Token(token::Token),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -27,6 +30,7 @@ impl Command {
     async fn execute(self) -> anyhow::Result<()> {
         match self {
             Command::Run(command) => command.execute().await,
+            Command::Token(command) => command.execute(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "quotamesh", &mut script);
