@@ -61,6 +61,8 @@ pub struct Config {
     /// The leader's time in office; 0s never rotates
     #[arg(long, env = "QUOTAMESH_ROTATE_EVERY", default_value = "10m", value_parser = parse_duration)]
     pub rotate_every: Duration,
+    #[command(flatten)]
+    pub listen: crate::http::ListenOptions,
 }
 
 /// Every flag's default, whatever the environment holds.

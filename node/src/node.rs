@@ -210,6 +210,7 @@ impl Node {
 impl Running {
     /// Stops cleanly, or gives the reason for which the node failed.
     pub async fn stop(self) -> anyhow::Result<()> {
+        self.routes.ports.drain().await;
         let parts = self.node.0;
         parts.stopping.send_replace(true);
         let mut tasks = std::mem::take(&mut *parts.tasks.lock());

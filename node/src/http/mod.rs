@@ -1,7 +1,27 @@
 //! The HTTP interface: listeners, checks, and the parts that every route shares.
 
+mod answer;
+pub(crate) mod checks;
 mod extract;
+pub(crate) mod forward_auth;
+pub(crate) mod headers;
+mod listener;
+mod mapping;
+mod ports;
 mod problem;
+mod public;
+mod request;
+mod tls;
 
+pub use answer::{Answer, respond};
 pub use extract::{Json, MAX_BODY_BYTES, Path, Query, parse_json, read_body};
-pub use problem::Problem;
+pub use headers::add_rate_headers;
+pub(crate) use listener::Handler;
+pub(crate) use ports::Ports;
+pub use ports::{ListenOptions, TlsPort};
+pub(crate) use problem::with_problem_fallbacks;
+pub use problem::{PROBLEM_MEDIA_TYPE, Problem};
+pub use request::CheckBody;
+
+/// Tells a proxy's upstream that a request was allowed only by `over = "degrade"`.
+pub(crate) const DEGRADED: &str = "quotamesh-degraded";

@@ -2,14 +2,15 @@
 
 use std::fmt::{self, Display};
 
+use axum::Router;
 use axum::response::{IntoResponse, Response};
 use http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
-use http::{HeaderValue, StatusCode};
+use http::{HeaderValue, Method, StatusCode, Uri};
 use quotamesh_protocol::request::Invalid;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub const MEDIA_TYPE: &str = "application/problem+json";
+pub const PROBLEM_MEDIA_TYPE: &str = "application/problem+json";
 /// A detail may quote the request, and an error should not be as large as its cause.
 const MAX_TEXT_BYTES: usize = 2_000;
 
@@ -55,6 +56,10 @@ impl Problem {
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
+    pub(super) fn wrong_method(method: &Method) -> Problem {
+        Problem::new(StatusCode::METHOD_NOT_ALLOWED, format_args!("this path takes no {method}; see the Allow header"))
+    }
+
     /// A 400 for input that serde rejected at `path`.
     pub(super) fn malformed(path: &serde_path_to_error::Path, error: impl Display) -> Problem {
         let detail = error.to_string();
@@ -69,6 +74,15 @@ impl Problem {
         };
         Problem { field: field.map(shortened), ..Problem::new(StatusCode::BAD_REQUEST, &detail) }
     }
+}
+
+/// Answers an unknown path or method with a problem too.
+pub(crate) fn with_problem_fallbacks(router: Router) -> Router {
+    router
+        .fallback(async |uri: Uri| {
+            Problem::not_found(format_args!("this port has no {}; /openapi.json lists its routes", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method| Problem::wrong_method(&method))
 }
 
 fn shortened(text: impl Display) -> String {
@@ -106,7 +120,7 @@ impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_REQUEST);
         let mut response = (status, axum::Json(self)).into_response();
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(MEDIA_TYPE));
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(PROBLEM_MEDIA_TYPE));
         if status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
