@@ -27,8 +27,9 @@ pub enum Space {
     Reservations = 11,
     Requests = 12,
     Catalog = 13,
-    Audit = 14,
+    Logs = 14,
     Meter = 15,
+    Pages = 16,
 }
 
 impl Space {

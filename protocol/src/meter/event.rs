@@ -5,9 +5,11 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::charter::ActiveLimit;
-use crate::limit::{Kind, Window};
+use crate::limit::{Kind, Over, Price, Window};
 use crate::request::Charge;
 use crate::{Key, LimitId};
+
+pub(super) const MINUTE_MS: i64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
@@ -72,6 +74,36 @@ pub struct Counter {
     pub window: Option<Window>,
     /// How much of the event's amount was admitted past the limit, under `over = "bill"`.
     pub overage: u64,
+    /// The limit's name, the key's size and the price at that time, which a statement needs after they have changed.
+    pub name: SmolStr,
+    pub included: u64,
+    pub price: Option<Price>,
+}
+
+impl EventKind {
+    pub fn is_billed(self) -> bool {
+        matches!(self, EventKind::Check | EventKind::Commit | EventKind::Posted)
+    }
+}
+
+impl Outcome {
+    pub fn is_billed(self) -> bool {
+        matches!(self, Outcome::Succeeded | Outcome::Failed)
+    }
+}
+
+impl Counter {
+    pub fn new(active: &ActiveLimit, key: &Key, window: Option<Window>) -> Counter {
+        Counter {
+            limit: active.id,
+            key: key.clone(),
+            window,
+            overage: 0,
+            name: active.limit.name.as_str().into(),
+            included: active.quantity_for(key).size(),
+            price: if let Over::Bill { price, .. } = &active.limit.over { Some(price.clone()) } else { None },
+        }
+    }
 }
 
 impl Event {
@@ -103,21 +135,52 @@ impl Event {
 
     /// Notes a limit that the event charged. Rates and concurrency lend only their unit.
     pub fn charge(&mut self, active: &ActiveLimit, key: &Key, window: Option<Window>, overage: u64) {
-        if self.unit.is_none() {
-            self.unit = active.limit.unit.as_deref().map(SmolStr::from);
-        }
+        self.take_unit(active);
         let window = match active.limit.quantity.kind() {
             Kind::Budget => window,
             Kind::Allocation => None,
             Kind::Rate | Kind::Concurrent => return,
         };
-        self.counters.push(Counter { limit: active.id, key: key.clone(), window, overage });
+        self.counters.push(Counter { overage, ..Counter::new(active, key, window) });
+    }
+
+    pub(super) fn take_unit(&mut self, active: &ActiveLimit) {
+        if self.unit.is_none() {
+            self.unit = active.limit.unit.as_deref().map(SmolStr::from);
+        }
+    }
+
+    /// Whether it is usage, if it is not a duplicate.
+    pub fn is_billed(&self) -> bool {
+        self.kind.is_billed() && self.outcome.is_billed()
+    }
+
+    /// The event that gives back what this one took from budgets.
+    pub(super) fn refund(&self) -> Option<Event> {
+        if !matches!(self.kind, EventKind::Check | EventKind::Commit) || self.amount == 0 {
+            return None;
+        }
+        let budgets = self.counters.iter().filter(|counter| counter.window.is_some());
+        let counters: SmallVec<_> = budgets.map(|counter| Counter { overage: 0, ..counter.clone() }).collect();
+        let amount = self.amount.saturating_neg();
+        (!counters.is_empty()).then(|| Event { kind: EventKind::Refund, amount, counters, ..self.clone() })
+    }
+
+    /// About the size of its encoding.
+    pub(super) fn size(&self) -> usize {
+        let labels = self.labels.iter().flat_map(|(name, value)| [name, value]);
+        let texts = labels.chain([&self.resource]).chain(&self.id).chain(&self.source).chain(&self.reservation);
+        let counters = self.counters.iter().map(|counter| 48 + counter.key.as_bytes().len());
+        24 + texts.map(|text| text.len() + 1).chain(counters).sum::<usize>()
     }
 
     /// Equal for events that may be rolled up into one: they differ only in amount, and in time within a minute.
     pub(super) fn likeness(&self) -> Vec<u8> {
-        let counters: SmallVec<[_; 2]> =
-            self.counters.iter().map(|counter| (counter.limit, &counter.key, counter.window)).collect();
+        let counters: SmallVec<[_; 2]> = self
+            .counters
+            .iter()
+            .map(|counter| (counter.limit, &counter.key, counter.window, counter.included, &counter.price))
+            .collect();
         crate::codec::encode(&(
             self.kind,
             self.outcome,
@@ -141,6 +204,6 @@ impl Event {
 
     /// Minutes since 1970, the grain of the aggregates.
     pub(super) fn minute(&self) -> u32 {
-        (self.time_ms / 60_000).clamp(0, i64::from(u32::MAX - 1)) as u32
+        (self.time_ms / MINUTE_MS).clamp(0, i64::from(u32::MAX - 1)) as u32
     }
 }

@@ -61,6 +61,13 @@ impl Recorder {
     pub fn audit(&self, writes: &mut Writes<'_>, audit: Audit) {
         writes.put(slot_key(self.0.lock().take_slot()), &Recorded::<Event>::Audit(audit.bounded()));
     }
+
+    /// Ends the interval, and gives the slot below which nothing will change. Call it inside an append too.
+    pub(super) fn close(&self) -> u64 {
+        let mut inbox = self.0.lock();
+        inbox.end_interval();
+        inbox.next
+    }
 }
 
 impl Inbox {

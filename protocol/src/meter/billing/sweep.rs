@@ -1,0 +1,158 @@
+//! The leader's pass over the open windows, which raises alerts and closes those that are due.
+
+use std::iter::Peekable;
+
+use super::{Alert, Billing, Entry, Statement, statements_of};
+use crate::meter::index::{CounterId, Fields, Section, Sum};
+use crate::meter::table::Bytes;
+use crate::meter::{Audit, View};
+use crate::{Span, Time};
+
+/// The pause after a pass, for each counter in it, which keeps the pass to a few percent of a core.
+const REST_PER_COUNTER: Span = Span(10);
+/// Late events gather for the grace period, or this long if that is less, before a new version takes them in.
+const MAX_RESTATE_AFTER_MS: i64 = 60_000;
+const MILLION: i128 = 1_000_000;
+
+type Alerts<'a> = Peekable<Box<dyn Iterator<Item = (Bytes, Sum)> + 'a>>;
+
+#[derive(Default)]
+pub(crate) struct Sweep {
+    /// Where the pass that is under way goes on.
+    from: Option<Bytes>,
+    counters: u64,
+    next_pass: Time,
+}
+
+/// What no statement holds yet of one counter.
+pub(crate) struct Balance {
+    pub counter: CounterId,
+    /// Empty for an allocation.
+    pub entries: Vec<Entry>,
+    /// Used less credited.
+    pub net: i128,
+}
+
+/// The balances from `from` on, with the key at which each starts. Some are empty.
+pub(crate) fn balances<'a>(view: &View<'a>, from: &[u8]) -> impl Iterator<Item = (Bytes, Balance)> + use<'a> {
+    let mut sums = view.sums(&Section::Unstated.path(), from);
+    std::iter::from_fn(move || {
+        let counter = sums.peek().and_then(|(key, _)| Fields::of(key).counter())?;
+        let start = Section::Unstated.path().counter(&counter).0;
+        let mut balance = Balance { counter, entries: Vec::new(), net: 0 };
+        while let Some((key, sum)) = sums.next_if(|(key, _)| key.starts_with(&start)) {
+            balance.net = balance.net.saturating_add(sum.0.saturating_sub(sum.1));
+            if !sum.is_zero() && balance.counter.window.is_some() {
+                let terms = crate::codec::decode(&key[start.len()..]).ok();
+                balance.entries.extend(terms.map(|terms| Entry { terms, used: sum.0, credited: sum.1 }));
+            }
+        }
+        Some((start, balance))
+    })
+}
+
+impl Balance {
+    /// When the window ends. A change of billing day gives it two ends, and it closes after the later.
+    pub fn end_ms(&self) -> Option<i64> {
+        self.entries.iter().map(|entry| entry.terms.window.end_ms).max()
+    }
+}
+
+impl Sweep {
+    pub fn is_under_way(&self) -> bool {
+        self.from.is_some()
+    }
+
+    /// Does a slice of a pass. `complete_ms` is given if this node may close windows: no node holds an
+    /// event from before that time which this one lacks, and no other node is writing statements.
+    pub fn advance(&mut self, view: &View<'_>, complete_ms: Option<i64>) -> (Vec<Billing>, Vec<Audit>) {
+        let (mut records, mut audits, config) = (Vec::new(), Vec::new(), view.config);
+        if self.from.is_none() && view.now.time < self.next_pass {
+            return (records, audits);
+        }
+        let (mut left, mut raised) = (config.slice(), None);
+        for (start, balance) in balances(view, &self.from.take().unwrap_or_default()) {
+            if left == 0 {
+                self.from = Some(start);
+                return (records, audits);
+            }
+            (left, self.counters) = (left - 1, self.counters + 1);
+            let is_due =
+                |now_ms: &i64| balance.end_ms().is_some_and(|end| end.saturating_add(config.grace_ms) <= *now_ms);
+            let mut net = balance.net;
+            if let Some(now_ms) = complete_ms.filter(is_due) {
+                // Looking up earlier versions costs as much as passing many counters.
+                left = left.saturating_sub(15);
+                let Some(statement) = close(view, &balance, now_ms) else { continue };
+                net = statement.used.saturating_sub(statement.credited);
+                audits.extend(audit_of(&statement));
+                records.push(Billing::Statement(statement));
+            }
+            let new = reached(view, &balance, net).filter(|alert| !was_raised(view, &mut raised, alert));
+            records.extend(new.map(Billing::Raised));
+        }
+        let rest = REST_PER_COUNTER.scaled(std::mem::take(&mut self.counters), 1);
+        self.next_pass = view.now.time + rest.max(config.interval.scaled(1, 2));
+        (records, audits)
+    }
+}
+
+fn close(view: &View<'_>, balance: &Balance, now_ms: i64) -> Option<Statement> {
+    let earlier = statements_of(view, balance);
+    let pause_ms = view.config.grace_ms.min(MAX_RESTATE_AFTER_MS);
+    let is_too_soon = earlier.last().is_some_and(|last| now_ms.abs_diff(last.closed_ms) < pause_ms.unsigned_abs());
+    if is_too_soon { None } else { Statement::next(&earlier, balance, now_ms) }
+}
+
+/// Overage that is billed, and every later version, goes into the audit trail.
+fn audit_of(statement: &Statement) -> Option<Audit> {
+    let is_billed = statement.terms.price.is_some() && statement.overage() > 0;
+    (is_billed || statement.version > 1).then(|| Audit {
+        time_ms: statement.closed_ms,
+        actor: "meter".to_owned(),
+        action: if statement.version > 1 { "statement.compensate" } else { "overage.close" }.to_owned(),
+        limit: Some(statement.terms.name.to_string()),
+        subject: Some(statement.key.to_string()),
+        reason: Some(format!("statement {} version {}", statement.id(), statement.version)),
+        before: Some(format!("overage {}", statement.earlier_overage)),
+        after: Some(format!(
+            "overage {}, used {}, credited {}",
+            statement.overage(),
+            statement.used,
+            statement.credited
+        )),
+    })
+}
+
+/// An alert for each threshold that `used` has reached, lowest first.
+fn reached(view: &View<'_>, balance: &Balance, used: i128) -> impl Iterator<Item = Alert> {
+    let CounterId { limit, key, .. } = &balance.counter;
+    let active = view.charter.limits.get(limit).filter(|active| !active.removed && !active.limit.soft.is_empty());
+    let raised_ms = view.now.wall_ms;
+    active.filter(|_| used > 0).into_iter().flat_map(move |active| {
+        let size = active.quantity_for(key).size();
+        let mut thresholds: Vec<u32> = active.limit.soft.iter().map(|soft| (soft * 1e6).round() as u32).collect();
+        thresholds.retain(|millionths| used.saturating_mul(MILLION) >= i128::from(*millionths) * i128::from(size));
+        thresholds.sort_unstable();
+        thresholds.dedup();
+        thresholds.into_iter().map(move |millionths| Alert {
+            limit: *limit,
+            name: active.limit.name.as_str().into(),
+            key: key.clone(),
+            window: balance.entries.last().map(|entry| entry.terms.window),
+            millionths,
+            size,
+            used,
+            raised_ms,
+        })
+    })
+}
+
+/// Alerts lie in the order of the pass, so one reader for each window walks beside it.
+fn was_raised<'a>(view: &View<'a>, reader: &mut Option<(Bytes, Alerts<'a>)>, alert: &Alert) -> bool {
+    let (window, path) = (Section::Alerts.path().window(alert.limit, alert.window.map(|w| w.number)), alert.path().0);
+    reader.take_if(|(reading, _)| *reading != window.0);
+    let (_, alerts) = reader.get_or_insert_with(|| (window.0.clone(), view.sums(&window, &path)));
+    while alerts.next_if(|(key, _)| *key < path).is_some() {}
+    alerts.peek().is_some_and(|(key, _)| key.starts_with(&path))
+}
