@@ -3,6 +3,10 @@
 use rustls::crypto::CryptoProvider;
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
-pub(crate) fn provider() -> CryptoProvider {
+pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+pub(crate) fn random() -> u64 {
+    getrandom::u64().expect("the system gave this node its key, so it has randomness")
 }

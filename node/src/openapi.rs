@@ -19,7 +19,7 @@ struct Shared;
 fn parts(port: Port) -> Vec<Document> {
     match port {
         Port::Public => vec![crate::http::checks::Api::openapi(), crate::http::forward_auth::Api::openapi()],
-        Port::Admin => vec![],
+        Port::Admin => vec![crate::inspect::AdminApi::openapi()],
     }
 }
 

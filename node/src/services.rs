@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::get;
 use quotamesh_protocol::charter::CatalogChange;
 
 use crate::access::{Access, Port};
@@ -39,7 +38,7 @@ pub(crate) fn founding_catalog(_config: &Config) -> anyhow::Result<CatalogChange
 pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
     let access = Access::start(node)?;
     let public = http::checks::routes(node);
-    let admin = Router::new().route("/healthz", get("ok\n"));
+    let admin = crate::inspect::routes(node);
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
     Ok(Routes { public, admin, access, ports: Ports::prepare(node)? })

@@ -1,1 +1,19 @@
+//! Runs real `quotamesh` processes on loopback, joined by a relay that delays, loses and cuts their traffic.
+//!
+//! Its helpers panic, with the reason, where a test should fail.
 
+mod binary;
+mod child;
+mod client;
+mod cluster;
+mod port;
+mod process;
+mod wait;
+
+pub use binary::{Printed, binary, quotamesh};
+pub use child::Child;
+pub use client::{Client, Reply};
+pub use cluster::{Cluster, Plan, SECRET};
+pub use port::Port;
+pub use process::Process;
+pub use wait::{PATIENCE, eventually, until};

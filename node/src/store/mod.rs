@@ -11,9 +11,11 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
+use quotamesh_protocol::NodeId;
 use quotamesh_protocol::codec::{self, STORED_FORMAT};
 use quotamesh_protocol::disk::{Disk, Space, Write};
 use quotamesh_protocol::journal::{Journal, Position};
+use quotamesh_protocol::signing::Ed25519;
 use tokio::sync::oneshot;
 
 use crate::clock::Clock;
@@ -26,7 +28,25 @@ const DATABASE: &str = "db";
 /// Told why the disk can no longer be trusted.
 pub type OnFailure = Arc<dyn Fn(String) + Send + Sync>;
 
+/// What a node stores about itself. The numbers are part of the stored format.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Fact {
+    Id = 0,
+    Allegiance = 1,
+    Restored = 2,
+    Retired = 3,
+}
+
+impl Fact {
+    pub fn key(self) -> Vec<u8> {
+        Space::Node.key(&[&[self as u8]])
+    }
+}
+
 pub struct Store {
+    /// Nobody may be told it until the journal has first synced.
+    pub id: NodeId,
     pub journal: Arc<Journal>,
     pub clock: Clock,
     /// The node's Ed25519 secret key.
@@ -64,12 +84,15 @@ impl Store {
             opened => opened?,
         };
         let disk: &dyn Disk = &reader;
-        let stored_clock = disk.read(&clock_key())?;
-        let secret_key = load_key(&directory.join(KEY_FILE), stored_clock.is_none())?;
-        let clock = Clock::resume(stored_clock);
+        let stored_id = disk.read(&Fact::Id.key())?;
+        let secret_key = load_key(&directory.join(KEY_FILE), stored_id.is_none())?;
+        let id = crate::identity::id_of(&Ed25519::from_secret(&secret_key).public_key());
+        ensure!(stored_id.is_none_or(|stored| id == stored), "its {KEY_FILE} is another node's");
+        let clock = Clock::resume(disk.read(&clock_key())?);
         let (signals, signalled) = mpsc::channel();
         let wake = signals.clone();
         let journal = Arc::new(Journal::open(disk, Box::new(move || _ = wake.send(Signal::Write)))?);
+        journal.append(|writes| writes.put(Fact::Id.key(), &id));
         let writer = std::thread::Builder::new().name("writer".to_owned()).spawn({
             let (journal, clock, report) = (journal.clone(), clock.clone(), report("write to"));
             move || {
@@ -80,7 +103,7 @@ impl Store {
                 }
             }
         })?;
-        Ok(Store { journal, clock, secret_key, reader, signals, writer: Mutex::new(Some(writer)) })
+        Ok(Store { id, journal, clock, secret_key, reader, signals, writer: Mutex::new(Some(writer)) })
     }
 
     pub fn disk(&self) -> &(dyn Disk + Send + Sync) {
@@ -149,9 +172,10 @@ fn check_format(directory: &Path) -> anyhow::Result<()> {
     }
 }
 
-fn load_key(path: &Path, may_create: bool) -> anyhow::Result<[u8; 32]> {
+/// An empty database always gets a new key, and so a new id: it must not pass for the node that it was.
+fn load_key(path: &Path, is_new: bool) -> anyhow::Result<[u8; 32]> {
     let mut key = [0; 32];
-    if may_create && !path.exists() {
+    if is_new {
         getrandom::fill(&mut key)?;
         write_private(path, hex::encode(key).as_bytes())?;
     }
@@ -165,7 +189,7 @@ fn load_key(path: &Path, may_create: bool) -> anyhow::Result<[u8; 32]> {
 }
 
 /// Durably makes a file that only its owner can read; a crash leaves all of it or none.
-fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     let unfinished = path.with_extension("new");
     let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
     file.write_all(contents)?;
@@ -200,6 +224,15 @@ mod tests {
         assert_eq!((store.disk().get(&[7, 1]), store.secret_key), (Some(vec![2]), key));
         assert!(store.clock.now().time >= before.time);
         assert_eq!(fs::metadata(directory.path().join(KEY_FILE)).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn an_emptied_database_is_a_new_node_even_beside_the_old_key() {
+        let directory = tempfile::tempdir().unwrap();
+        let id_after_opening = || open(directory.path()).inspect(Store::close).unwrap().id;
+        let first = id_after_opening();
+        fs::remove_dir_all(directory.path().join(DATABASE)).unwrap();
+        assert_ne!(id_after_opening(), first);
     }
 
     #[test]

@@ -1,0 +1,5 @@
+//! Three regions on one machine.
+
+mod relay;
+
+pub use relay::Relay;

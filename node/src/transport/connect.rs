@@ -1,0 +1,149 @@
+//! Making links: dialling every seed and member, and accepting those who dial in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use quinn::{Connecting, Endpoint};
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use super::link::{Link, Refusal};
+use super::{Peers, quic};
+
+/// Attempts overlap, so that the first one after a partition heals does not wait for the last to give up.
+const DIAL_EVERY: Duration = Duration::from_millis(250);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The pause before asking again an address that has answered, and refused.
+const REFUSED_PAUSE: Duration = Duration::from_secs(1);
+const RESOLVE_EVERY: Duration = Duration::from_secs(1);
+/// Handshakes at once with nodes that have yet to prove the secret.
+const MAX_STRANGERS: usize = 512;
+/// Anyone can dial in, so refusing them must not fill the log.
+const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+
+async fn handshake(peers: Arc<Peers>, connecting: Connecting) -> Result<Link, Refusal> {
+    let greeted = async { Link::greet(&peers, connecting.await.map_err(|_| Refusal::Silent)?).await };
+    timeout(HANDSHAKE_TIMEOUT, greeted).await.unwrap_or(Err(Refusal::Silent))
+}
+
+pub async fn accept(peers: Arc<Peers>, endpoint: Endpoint) {
+    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let complained = Arc::new(Mutex::new(None::<Instant>));
+    while let Some(incoming) = endpoint.accept().await {
+        // Under pressure a sender must first show that the address is its own.
+        if strangers.available_permits() < MAX_STRANGERS / 2 && !incoming.remote_address_validated() {
+            let _ = incoming.retry();
+            continue;
+        }
+        let from = incoming.remote_address();
+        let Ok(place) = strangers.clone().try_acquire_owned() else { continue };
+        let Ok(connecting) = incoming.accept() else { continue };
+        let (peers, complained) = (peers.clone(), complained.clone());
+        peers.life.clone().spawn(async move {
+            match handshake(peers.clone(), connecting).await {
+                Ok(link) => peers.adopt(link),
+                Err(Refusal::Silent | Refusal::Myself) => {}
+                Err(refusal) => {
+                    let mut complained = complained.lock();
+                    if complained.is_none_or(|at| at.elapsed() > COMPLAIN_EVERY) {
+                        *complained = Some(Instant::now());
+                        tracing::warn!(%from, "refused a connection: {refusal}");
+                    }
+                }
+            }
+            drop(place);
+        });
+    }
+}
+
+/// Keeps one dialler running for each address that the seeds and the charter name.
+pub async fn dial_all(peers: Arc<Peers>, endpoint: Endpoint, seeds: Vec<String>) {
+    let mut charter = peers.charter.clone();
+    let (mut tasks, mut diallers) = (JoinSet::new(), BTreeMap::<String, AbortHandle>::new());
+    loop {
+        let current = charter.borrow_and_update().clone();
+        let others = current.present().map(|member| &member.identity).filter(|identity| identity.id != peers.id);
+        let wanted: BTreeSet<&String> = others.map(|identity| &identity.address).chain(&seeds).collect();
+        diallers.extract_if(.., |address, _| !wanted.contains(address)).for_each(|(_, dialler)| dialler.abort());
+        for address in wanted {
+            let start = || tasks.spawn(dial(peers.clone(), endpoint.clone(), address.clone()));
+            diallers.entry(address.clone()).or_insert_with(start);
+        }
+        while tasks.try_join_next().is_some() {}
+        if charter.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
+    let mut resolver = Resolver { address: &address, found: Vec::new(), at: None };
+    let mut attempts = JoinSet::new();
+    let mut last_complaint = String::new();
+    let mut complain = |complaint: String| {
+        if !complaint.is_empty() && complaint != last_complaint {
+            tracing::warn!(address, "cannot connect: {complaint}");
+        }
+        last_complaint = complaint;
+    };
+    loop {
+        if peers.is_linked_at(&address) {
+            attempts.abort_all();
+            complain(String::new());
+        } else {
+            match resolver.next(&endpoint).await.and_then(|to| Ok(endpoint.connect(to, quic::PROTOCOL)?)) {
+                Ok(connecting) => _ = attempts.spawn(handshake(peers.clone(), connecting)),
+                Err(error) => complain(error.to_string()),
+            }
+        }
+        let outcome = tokio::select! {
+            () = sleep(DIAL_EVERY) => continue,
+            Some(Ok(outcome)) = attempts.join_next() => outcome,
+        };
+        match outcome {
+            Ok(link) => {
+                peers.answered.lock().insert(address.clone(), link.peer);
+                peers.adopt(link);
+            }
+            Err(Refusal::Myself) => _ = peers.answered.lock().insert(address.clone(), peers.id),
+            Err(Refusal::Silent) => complain(Refusal::Silent.to_string()),
+            Err(refusal) => {
+                complain(refusal.to_string());
+                attempts = JoinSet::new();
+                sleep(REFUSED_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// Gives a host's addresses in turn, and looks the name up again as they age.
+struct Resolver<'a> {
+    address: &'a str,
+    found: Vec<SocketAddr>,
+    at: Option<Instant>,
+}
+
+impl Resolver<'_> {
+    async fn next(&mut self, endpoint: &Endpoint) -> anyhow::Result<SocketAddr> {
+        if self.at.is_none_or(|at| at.elapsed() > RESOLVE_EVERY) {
+            let local = endpoint.local_addr()?;
+            let is_usable =
+                |to: &SocketAddr| to.is_ipv4() == local.is_ipv4() || (to.is_ipv4() && local.ip().is_unspecified());
+            // While the name service is down, the last addresses are the best guess.
+            if let Ok(found) = tokio::net::lookup_host(self.address).await {
+                let found: Vec<_> = found.filter(is_usable).collect();
+                if found.iter().collect::<BTreeSet<_>>() != self.found.iter().collect() {
+                    self.found = found;
+                }
+            }
+            self.at = Some(Instant::now());
+        }
+        anyhow::ensure!(!self.found.is_empty(), "the name has no address that the --mesh socket can reach");
+        self.found.rotate_left(1);
+        Ok(self.found[0])
+    }
+}

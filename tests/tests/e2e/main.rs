@@ -1,0 +1,3 @@
+//! Every test that runs real processes. They share one binary, which is linked once.
+
+mod founding;
