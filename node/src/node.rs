@@ -61,7 +61,7 @@ impl Node {
             Ok(routes) => Ok(Running { node, routes }),
             Err(error) => {
                 // A clean stop keeps the balances that the last one saved.
-                let _ = node.shut_down().await;
+                let _ = node.shut_down(async {}).await;
                 Err(error)
             }
         }
@@ -122,7 +122,8 @@ impl Node {
         Ok(routes)
     }
 
-    async fn shut_down(&self) -> anyhow::Result<()> {
+    /// `flush` sends the answers of requests that were waiting when the mesh stopped.
+    async fn shut_down(&self, flush: impl Future<Output = ()>) -> anyhow::Result<()> {
         let parts = &self.0;
         parts.stopping.send_replace(true);
         let clean = async {
@@ -130,6 +131,7 @@ impl Node {
             if timeout(STOP_TIMEOUT, parts.driver.stop_cleanly()).await.is_err() {
                 self.fail("the stop took too long, and the next start will treat it as a crash".to_owned());
             }
+            flush.await;
         };
         tokio::select! {
             biased;
@@ -288,6 +290,12 @@ impl Node {
         self.charter().members.contains_key(&self.id())
     }
 
+    pub async fn ready(&self) {
+        while !self.is_ready() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
     pub(crate) fn obstacle(&self) -> Option<String> {
         self.0.obstacle.lock().clone()
     }
@@ -304,6 +312,6 @@ impl Running {
             () = self.routes.ports.drain() => {}
             () = self.node.failed() => {}
         }
-        self.node.shut_down().await
+        self.node.shut_down(self.routes.ports.drain()).await
     }
 }

@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -31,6 +32,7 @@ pub(super) enum LogFormat {
 impl Run {
     pub async fn execute(self) -> anyhow::Result<()> {
         start_logging(&self.log, self.log_format)?;
+        allow_many_connections();
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut hangup = signal(SignalKind::hangup())?;
@@ -48,6 +50,12 @@ impl Run {
         }
         running.stop().await
     }
+}
+
+/// The usual soft limit of 1,024 open files is far below --max-connections.
+fn allow_many_connections() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 pub(super) fn start_logging(directives: &str, format: LogFormat) -> anyhow::Result<()> {

@@ -6,8 +6,8 @@ use std::io;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{LogState, RaftLogReader};
 use parking_lot::Mutex;
 use quotamesh_protocol::codec::{self, DecodeError};

@@ -11,9 +11,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf};
 use openraft::async_runtime::WatchReceiver;
 use openraft::impls::leader_id_std::LeaderId;
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf};
 use openraft::{EmptyNode, Instant, Membership, Raft, ReadPolicy, SnapshotPolicy, StoredMembership, Vote};
 use parking_lot::Mutex;
 use quotamesh_protocol::charter::{Charter, Entry, Identity, Rejected};

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
     AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
 use quotamesh_protocol::charter::{Charter, Entry};
 use quotamesh_protocol::{NodeId, codec};
