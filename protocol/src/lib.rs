@@ -11,6 +11,8 @@ mod ids;
 pub mod journal;
 mod key;
 pub mod limit;
+pub mod limiter;
+pub mod mesh;
 pub mod meter;
 pub mod request;
 pub mod signing;

@@ -145,15 +145,14 @@ impl ActiveLimit {
         self.own_quantity(key).unwrap_or_else(|| self.limit.class_quantity(self.limit.class_of(key)))
     }
 
-    /// What retired members held of a key's stock, in the window that starts at `start_ms`.
-    pub fn written_off(&self, key: &Key, start_ms: i64) -> Tokens {
-        (self.write_offs.iter().filter(|write_off| start_ms <= write_off.wall_ms)).fold(
-            Tokens::ZERO,
-            |lost, write_off| {
-                let left = Tokens::whole(write_off.sizes.quantity_for(key).size()) - lost;
-                lost + left.max(Tokens::ZERO).portion(write_off.parts, WHOLE)
-            },
-        )
+    /// What retired members held of a key's stock in the window of that number.
+    pub fn written_off(&self, key: &Key, window: i64) -> Tokens {
+        self.write_offs.iter().fold(Tokens::ZERO, |lost, write_off| match write_off.sizes.quantity_for(key) {
+            Quantity::Budget { calendar, .. } if window > calendar.window_at(write_off.wall_ms).number => lost,
+            quantity => {
+                lost + (Tokens::whole(quantity.size()) - lost).max(Tokens::ZERO).portion(write_off.parts, WHOLE)
+            }
+        })
     }
 }
 

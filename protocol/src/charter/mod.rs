@@ -123,6 +123,12 @@ impl Charter {
         self.present().filter(behind).collect()
     }
 
+    /// Whether logging `settled` for `member` would move something on.
+    pub fn is_news(&self, member: &Member, settled: Settled) -> bool {
+        let (known, asked) = (member.settled, self.to_settle);
+        known.shares < asked.shares.min(settled.shares) || known.catalog < asked.catalog.min(settled.catalog)
+    }
+
     /// Applies the entry logged at `index` in `epoch`. A rejected one only moves the index on.
     pub fn apply(&mut self, index: Index, epoch: Epoch, entry: Entry) -> Result<(), Rejected> {
         (self.index, self.epoch) = (index, epoch);

@@ -26,6 +26,8 @@ pub struct Limit {
     pub resource: String,
     pub per: Vec<String>,
     pub when: Selector,
+    /// The limit does not apply if any one of these labels matches.
+    pub unless: Selector,
     pub quantity: Quantity,
     /// One that names a single key wins; otherwise the first that matches.
     pub overrides: Vec<Override>,
@@ -116,6 +118,7 @@ impl Limit {
             resource: resource.to_owned(),
             per: Vec::new(),
             when: Selector::default(),
+            unless: Selector::default(),
             quantity,
             overrides: Vec::new(),
             on_partition: OnPartition::Auto,
@@ -130,6 +133,10 @@ impl Limit {
             adjustable: false,
             auto_approve_up_to: None,
         }
+    }
+
+    pub fn applies<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.when.matches(&label) && !self.unless.tests(&label).any(|passes| passes)
     }
 
     /// The counter that `label` picks, or the name of the first `per` label that it lacks.

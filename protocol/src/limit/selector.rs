@@ -36,10 +36,15 @@ impl Pattern {
 }
 
 impl Selector {
-    pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|(name, patterns)| {
+    /// For each named label, whether it is present and matches.
+    pub(super) fn tests<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> impl Iterator<Item = bool> {
+        self.0.iter().map(move |(name, patterns)| {
             label(name).is_some_and(|value| patterns.iter().any(|pattern| pattern.matches(value)))
         })
+    }
+
+    pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.tests(label).all(|passes| passes)
     }
 
     pub fn matches_key(&self, per: &[String], key: &Key) -> bool {

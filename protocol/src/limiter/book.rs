@@ -1,0 +1,152 @@
+//! All that a node keeps for one limit, in shards that request threads lock directly.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::counter::Forgotten;
+use super::slot::Slot;
+use super::table::{Hasher, Table};
+use super::terms::Terms;
+use crate::limit::{Quantity, Window};
+use crate::request::Refusal;
+use crate::{Key, LimitId, Time};
+
+pub(crate) struct Book {
+    pub id: LimitId,
+    pub hasher: Hasher,
+    pub shards: Box<[Padded]>,
+    live_keys: AtomicU64,
+    /// Locked last, and never with the journal held by the same thread.
+    pub forgotten: Mutex<Forgotten>,
+}
+
+/// Keeps two shards' locks off one cache line.
+#[repr(align(64))]
+pub(crate) struct Padded(pub Mutex<Shard>);
+
+pub(crate) struct Shard {
+    /// Changed one shard at a time, together with that shard's slots.
+    pub terms: Arc<Terms>,
+    pub table: Table,
+    /// Set once the balances have been saved or erased: nothing more may be spent.
+    pub closed: bool,
+    pub allowed: u64,
+    pub refused: u64,
+    /// The last window of the limit's own calendar that was worked out.
+    window: Window,
+}
+
+impl Book {
+    pub fn new(terms: Terms, shards: usize, hasher: Hasher) -> Book {
+        let (id, terms) = (terms.active.id, Arc::new(terms));
+        let count = if terms.active.limit.per.is_empty() { 1 } else { shards.next_power_of_two() };
+        let shard = |_| {
+            let table = Table::new(hasher.clone());
+            Padded(Mutex::new(Shard {
+                terms: terms.clone(),
+                table,
+                closed: false,
+                allowed: 0,
+                refused: 0,
+                window: Window::default(),
+            }))
+        };
+        Book { id, shards: (0..count).map(shard).collect(), hasher, live_keys: 0.into(), forgotten: Mutex::default() }
+    }
+
+    /// Uses bits that the table's own index does not.
+    pub fn shard_of(&self, hash: u64) -> usize {
+        (hash >> 40) as usize & (self.shards.len() - 1)
+    }
+
+    pub fn lock(&self, shard: usize) -> MutexGuard<'_, Shard> {
+        self.shards[shard].0.lock()
+    }
+
+    pub fn each_shard(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
+        self.shards.iter().map(|shard| shard.0.lock())
+    }
+
+    pub fn terms(&self) -> Arc<Terms> {
+        self.lock(0).terms.clone()
+    }
+
+    pub fn live_keys(&self) -> u64 {
+        self.live_keys.load(Ordering::Relaxed)
+    }
+
+    pub fn insert(&self, shard: &mut Shard, slot: Slot) -> usize {
+        self.live_keys.fetch_add(1, Ordering::Relaxed);
+        shard.table.insert(slot)
+    }
+
+    pub fn remove(&self, shard: &mut Shard, place: usize) -> Slot {
+        self.live_keys.fetch_sub(1, Ordering::Relaxed);
+        shard.table.remove(place)
+    }
+
+    /// Finds a key's slot, or starts one if the limit has fewer than `max_keys`, and brings it up to `now`.
+    pub fn open(
+        &self,
+        shard: &mut Shard,
+        hash: u64,
+        key: &Key,
+        window: u32,
+        now: Time,
+        max_keys: u64,
+    ) -> Result<usize, Refusal> {
+        if shard.closed {
+            return Err(Refusal::ShareUnreachable);
+        }
+        let Some(place) = shard.table.find(hash, key, window) else {
+            if self.live_keys() >= max_keys {
+                return Err(Refusal::TooManyKeys);
+            }
+            if !shard.terms.is_rate() && self.forgotten.lock().contains(window) {
+                return Err(Refusal::ShareUnreachable);
+            }
+            return Ok(self.insert(shard, shard.terms.fresh(key.clone(), window, now)));
+        };
+        let slot = &mut shard.table.slots[place];
+        match shard.terms.is_rate() {
+            true => slot.refill(&shard.terms, now),
+            false => slot.updated = slot.updated.max(now),
+        }
+        Ok(place)
+    }
+
+    /// Runs `act` on a key's slot, as [`open`](Self::open) gives it, however many keys there are.
+    pub fn with_slot<T>(
+        &self,
+        key: &Key,
+        window: u32,
+        now: Time,
+        act: impl FnOnce(&mut Slot, &Terms) -> T,
+    ) -> Option<T> {
+        let hash = self.hasher.hash(key);
+        let shard = &mut *self.lock(self.shard_of(hash));
+        let place = self.open(shard, hash, key, window, now, u64::MAX).ok()?;
+        Some(act(&mut shard.table.slots[place], &shard.terms))
+    }
+}
+
+impl Shard {
+    /// The window that a budget's key is in at `wall_ms`.
+    pub fn window_at(&mut self, key: &Key, wall_ms: i64) -> Option<Window> {
+        let active = &self.terms.active;
+        let Quantity::Budget { calendar: usual, .. } = &active.limit.quantity else { return None };
+        match active.quantity_for(key) {
+            Quantity::Budget { calendar, .. } if calendar != usual => return Some(calendar.window_at(wall_ms)),
+            _ if (self.window.start_ms..self.window.end_ms).contains(&wall_ms) => {}
+            _ => self.window = usual.window_at(wall_ms),
+        }
+        Some(self.window)
+    }
+}
+
+/// A window's number as slots hold it. Numbers past either end share a counter, which serves less.
+pub(crate) fn window_number(window: Option<Window>) -> u32 {
+    window.map_or(0, |window| window.number.clamp(0, u32::MAX.into()) as u32)
+}

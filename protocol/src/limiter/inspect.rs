@@ -1,0 +1,128 @@
+//! Looking at keys without changing them.
+
+use super::Limiter;
+use super::book::window_number;
+use super::slot::Slot;
+use super::terms::Terms;
+use crate::limit::{Kind, Quantity};
+use crate::units::{Parts, Tokens};
+use crate::{Key, LimitId, NodeId, Now, Time};
+
+/// What this node holds of one key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holding {
+    pub key: Key,
+    pub quantity: Quantity,
+    pub window: Option<i64>,
+    /// Fractions of the rate and the burst; for stock, both are the base share.
+    pub rate: Parts,
+    pub capacity: Parts,
+    /// Tokens, or free units of stock; negative for a debt.
+    pub balance: Tokens,
+    /// False without a lease that the limit needs, or while some node is in debt.
+    pub usable: bool,
+    /// Stock used at this node.
+    pub used: u64,
+    /// This node's estimate of what the whole mesh has left.
+    pub remaining: u64,
+    pub emergency_used: Tokens,
+    pub loans: Vec<LoanView>,
+    pub debtors: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LoanView {
+    pub peer: NodeId,
+    /// Lent to the peer, rather than borrowed from it.
+    pub lent: bool,
+    pub session: u64,
+    pub rate: Parts,
+    pub capacity: Parts,
+    pub until: Time,
+}
+
+/// One limit's decisions at this node since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub allowed: u64,
+    pub refused: u64,
+    pub live_keys: u64,
+}
+
+impl Limiter {
+    fn view(&self, mut slot: Slot, terms: &Terms, now: Time) -> Holding {
+        if terms.is_rate() {
+            slot.refill(terms, now);
+        }
+        let held = slot.held(terms);
+        let loans = slot.loans().iter().map(|loan| {
+            let session = &loan.session;
+            LoanView {
+                peer: session.peer,
+                lent: session.lending,
+                session: session.number,
+                rate: loan.rate,
+                capacity: loan.capacity,
+                until: session.until(),
+            }
+        });
+        Holding {
+            quantity: terms.active.quantity_for(&slot.key).clone(),
+            window: (terms.kind == Kind::Budget).then_some(slot.window.into()),
+            rate: held.rate,
+            capacity: held.capacity,
+            balance: slot.free(terms),
+            usable: (!terms.needs_lease() || self.has_lease(now)) && slot.debtors().is_empty(),
+            used: slot.used,
+            remaining: slot.remaining(terms).floor(),
+            emergency_used: slot.emergency(),
+            loans: loans.collect(),
+            debtors: slot.debtors().to_vec(),
+            key: slot.key,
+        }
+    }
+
+    /// What the node holds of a key, with or without state, in the window of `now`.
+    pub fn holding(&self, now: Now, limit: LimitId, key: &Key) -> Option<Holding> {
+        let directory = self.directory.load();
+        let book = directory.books.get(&limit)?;
+        let hash = book.hasher.hash(key);
+        let mut shard = book.lock(book.shard_of(hash));
+        let window = window_number(shard.window_at(key, now.wall_ms));
+        let slot = match shard.table.find(hash, key, window) {
+            Some(place) => shard.table.slots[place].clone(),
+            None if book.forgotten.lock().contains(window) => return None,
+            None => shard.terms.fresh(key.clone(), window, now.time),
+        };
+        Some(self.view(slot, &shard.terms, now.time))
+    }
+
+    /// Up to `count` live keys from `cursor` (0 at first), and the next cursor. A key that is evicted
+    /// between pages may make another be missed.
+    pub fn holdings(&self, now: Now, limit: LimitId, cursor: u64, count: usize) -> (Vec<Holding>, Option<u64>) {
+        let directory = self.directory.load();
+        let mut page = Vec::new();
+        let Some(book) = directory.books.get(&limit) else { return (page, None) };
+        let mut first = cursor as u32 as usize;
+        for number in (cursor >> 32) as usize..book.shards.len() {
+            let shard = book.lock(number);
+            for (place, slot) in shard.table.slots.iter().enumerate().skip(std::mem::take(&mut first)) {
+                if page.len() == count {
+                    return (page, Some((number as u64) << 32 | place as u64));
+                }
+                page.push(self.view(slot.clone(), &shard.terms, now.time));
+            }
+        }
+        (page, None)
+    }
+
+    pub fn counts(&self, limit: LimitId) -> Counts {
+        let directory = self.directory.load();
+        let Some(book) = directory.books.get(&limit) else { return Counts::default() };
+        book.each_shard().fold(Counts { live_keys: book.live_keys(), ..Counts::default() }, |counts, shard| Counts {
+            allowed: counts.allowed + shard.allowed,
+            refused: counts.refused + shard.refused,
+            ..counts
+        })
+    }
+}

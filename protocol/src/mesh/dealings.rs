@@ -1,0 +1,108 @@
+//! The keys that are being traded: what the mesh remembers of each, and when it looks again.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::message::KeyStanding;
+use crate::limiter::{Account, Gift};
+use crate::units::Tokens;
+use crate::{NodeId, Time};
+
+#[derive(Debug, Default)]
+pub(super) struct Dealing {
+    due: Option<Time>,
+    pub stepped: Option<Time>,
+    /// Tokens asked for each second, smoothed.
+    pub demand: f64,
+    pub last_asked: Option<Time>,
+    /// When anyone last had demand for the key, or its capacity last moved.
+    pub last_busy: Time,
+    pub last_moved: Time,
+    pub refusal: Option<StandingRefusal>,
+    /// The last report sent.
+    pub told: Option<(Time, KeyStanding)>,
+    pub reply_to: Vec<NodeId>,
+    pub views: Vec<View>,
+    /// In order of arrival; some may have been answered since.
+    pub waiters: VecDeque<u64>,
+}
+
+/// A refused request, which keeps its claim until a little after it was told to come back.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StandingRefusal {
+    pub need: Tokens,
+    pub since_ms: i64,
+    pub until: Time,
+}
+
+/// A peer's last report.
+#[derive(Debug)]
+pub(super) struct View {
+    pub peer: NodeId,
+    pub standing: KeyStanding,
+    pub heard: Time,
+    /// What was sent to it that the report does not show, by number in the lane.
+    pub on_the_way: Vec<(u64, Gift)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Dealings {
+    by_account: BTreeMap<Account, Dealing>,
+    agenda: BTreeSet<(Time, Account)>,
+}
+
+impl Dealings {
+    pub fn accounts(&self) -> impl Iterator<Item = &Account> {
+        self.by_account.keys()
+    }
+
+    pub fn get(&self, account: &Account) -> Option<&Dealing> {
+        self.by_account.get(account)
+    }
+
+    /// Has the key looked at by `at`, starting a dealing if there is none.
+    pub fn wake(&mut self, account: Account, at: Time) -> &mut Dealing {
+        let dealing = self.by_account.entry(account.clone()).or_default();
+        if dealing.due.is_none_or(|due| at < due) {
+            if let Some(due) = dealing.due.replace(at) {
+                self.agenda.remove(&(due, account.clone()));
+            }
+            self.agenda.insert((at, account));
+        }
+        dealing
+    }
+
+    pub fn wake_all(&mut self, at: Time) {
+        let due = |(account, dealing): (&Account, &mut Dealing)| {
+            (*dealing.due.insert(dealing.due.map_or(at, |due| due.min(at))), account.clone())
+        };
+        self.agenda = self.by_account.iter_mut().map(due).collect();
+    }
+
+    /// Forgets what was said of a key whose terms have changed, so that no refusal outlives its cause.
+    pub fn start_afresh(&mut self, account: Account, at: Time) {
+        let dealing = self.wake(account, at);
+        dealing.views.clear();
+        dealing.told = None;
+    }
+
+    /// Removes the dealing that is most overdue; [`put_back`](Self::put_back) resumes it.
+    pub fn take_due(&mut self, now: Time) -> Option<(Account, Dealing)> {
+        self.deadline().filter(|due| *due <= now)?;
+        self.by_account.remove_entry(&self.agenda.pop_first()?.1)
+    }
+
+    pub fn put_back(&mut self, account: Account, mut dealing: Dealing, mut due: Time) {
+        if let Some(Dealing { due: Some(woken), waiters, .. }) = self.by_account.remove(&account) {
+            self.agenda.remove(&(woken, account.clone()));
+            due = due.min(woken);
+            dealing.waiters.extend(waiters);
+        }
+        dealing.due = Some(due);
+        self.agenda.insert((due, account.clone()));
+        self.by_account.insert(account, dealing);
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.agenda.first().map(|(due, _)| *due)
+    }
+}

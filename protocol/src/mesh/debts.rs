@@ -1,0 +1,67 @@
+//! Stock that a node owes. Until it is made up, the key admits nothing anywhere.
+
+use super::Mesh;
+use super::message::{Cargo, Transfer};
+use crate::limiter::Account;
+use crate::limiter::reshape::Donation;
+use crate::units::Tokens;
+use crate::{NodeId, Now};
+
+impl Mesh {
+    /// Tells every peer if this node has run into debt, or has got out of it.
+    pub(super) fn review_debt(&mut self, now: Now, account: &Account) {
+        let Some(book) = self.books.get(&account.limit) else { return };
+        let change = book.with_slot(&account.key, account.window, now.time, |slot, terms| {
+            let owing = !terms.is_rate() && slot.free(terms) < Tokens::ZERO;
+            (owing != slot.debtors().contains(&self.id)).then(|| {
+                slot.set_debtor(self.id, owing);
+                self.journal.append(|writes| slot.store(terms, writes));
+                owing
+            })
+        });
+        if let Some(owing) = change.flatten() {
+            for peer in self.charter.clone().present().map(|member| member.identity.id) {
+                self.post_about(peer, Cargo::Debt { account: account.clone(), owing });
+            }
+        }
+    }
+
+    fn post_about(&mut self, to: NodeId, cargo: Cargo) {
+        let active = cargo.account().and_then(|account| self.charter.limits.get(&account.limit));
+        if let Some(active) = active.filter(|_| self.peers.contains_key(&to) && !self.charter.fenced.contains(&to)) {
+            self.post(to, Transfer { version: active.changed, cargo });
+        }
+    }
+
+    fn is_owing(&self, now: Now, account: &Account) -> bool {
+        let book = self.books.get(&account.limit);
+        book.and_then(|book| {
+            book.with_slot(&account.key, account.window, now.time, |slot, _| slot.debtors().contains(&self.id))
+        }) == Some(true)
+    }
+
+    pub(super) fn tell_debt(&mut self, now: Now, to: NodeId, account: Account) {
+        self.post_about(to, Cargo::Debt { owing: self.is_owing(now, &account), account });
+    }
+
+    pub(super) fn declare_debts_to(&mut self, now: Now, newcomers: &[NodeId]) {
+        for &to in newcomers {
+            // A key in debt is always being dealt with.
+            for account in
+                self.dealings.accounts().filter(|account| self.is_owing(now, account)).cloned().collect::<Vec<_>>()
+            {
+                self.post_about(to, Cargo::Debt { account, owing: true });
+            }
+        }
+    }
+
+    /// A donor's word of a debt may be out of date, and the debtor may never have told this node of its end.
+    pub(super) fn ask_debtors(&mut self, donation: Donation) {
+        for listed in donation.listed {
+            for &debtor in &listed.debtors {
+                let account = Account { limit: donation.limit, key: listed.key.clone(), window: listed.window };
+                self.post_about(debtor, Cargo::DoYouOwe { account });
+            }
+        }
+    }
+}

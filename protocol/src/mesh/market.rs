@@ -1,0 +1,195 @@
+//! How one key stands throughout the mesh, as far as this node can tell from reports.
+
+use super::Mesh;
+use super::dealings::Dealing;
+use super::message::{Claim, KeyStanding};
+use super::peer::Peer;
+use crate::charter::Mode;
+use crate::limiter::slot::Slot;
+use crate::limiter::terms::Terms;
+use crate::units::{Parts, Tokens, WHOLE};
+use crate::{NodeId, Span, Time};
+
+/// A node with demand reports at least this often, so one that has been silent for three times as long has none.
+pub(super) const REFRESH: Span = Span::from_secs(2);
+
+/// The sizes and times that a key's trade is scaled by. Stock has no rate.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scale {
+    pub size: f64,
+    /// Tokens a second.
+    pub rate: f64,
+    pub is_stock: bool,
+    /// The longest round trip to a peer, in seconds.
+    pub round_trip: f64,
+}
+
+/// One node's part in the key, in tokens and seconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Party {
+    pub id: NodeId,
+    /// The fraction of the limit that is its own.
+    pub own: f64,
+    pub balance: f64,
+    pub spent: f64,
+    pub rate: f64,
+    pub demand: f64,
+    pub claim: Option<Claim>,
+    /// False while its figures are only those of a key without state.
+    pub has_reported: bool,
+}
+
+/// The nodes that can trade the key now; this node is the first.
+pub(super) struct Market {
+    pub scale: Scale,
+    pub parties: Vec<Party>,
+    /// What all other nodes have spent, reachable or not.
+    pub spent_elsewhere: f64,
+}
+
+pub(super) fn fraction(parts: Parts) -> f64 {
+    f64::from(parts) / f64::from(WHOLE)
+}
+
+impl Scale {
+    /// How long an empty bucket takes to fill, in seconds.
+    pub fn fill_time(&self) -> f64 {
+        if self.rate > 0.0 { self.size / self.rate } else { 12.0 }
+    }
+
+    /// What `standing` will have become after `span`, if its demand stays as it is.
+    pub fn project(&self, mut standing: KeyStanding, span: Span) -> KeyStanding {
+        if span > REFRESH.scaled(3, 1) {
+            (standing.demand, standing.claim) =
+                (0.0, standing.claim.filter(|claim| !claim.is_waiting && span.as_secs_f64() < self.fill_time()));
+        }
+        if !self.is_stock {
+            // A claimant cannot spend what it has.
+            let drain = if standing.claim.is_some() { 0.0 } else { f64::from(standing.demand) };
+            let change = (fraction(standing.rate) * self.rate - drain) * span.as_secs_f64();
+            let change = change.min(standing.spent).max(-standing.balance.max(0.0));
+            (standing.balance, standing.spent) = (standing.balance + change, standing.spent - change);
+        }
+        standing
+    }
+
+    pub fn party(&self, id: NodeId, own: Parts, standing: KeyStanding, has_reported: bool) -> Party {
+        let KeyStanding { balance, spent, rate, demand, claim } = standing;
+        Party {
+            id,
+            own: fraction(own),
+            balance,
+            spent,
+            rate: fraction(rate) * self.rate,
+            demand: demand.into(),
+            claim,
+            has_reported,
+        }
+    }
+}
+
+impl Party {
+    pub fn capacity(&self) -> f64 {
+        self.balance + self.spent
+    }
+}
+
+impl Market {
+    /// The tokens that peers would still have by the time that they heard a claim. While capacity
+    /// `is_moving`, what no report accounts for is taken to be full and on its way.
+    pub fn spare(&self, is_moving: bool) -> f64 {
+        let kept = |party: &Party| match party.claim {
+            None if !self.scale.is_stock => {
+                (party.balance - (party.demand - party.rate).max(0.0) * self.scale.round_trip).max(0.0)
+            }
+            _ => party.balance,
+        };
+        let unseen: f64 = self.parties.iter().map(|party| party.own * self.scale.size - party.capacity()).sum();
+        self.parties[1..].iter().map(kept).sum::<f64>() + if is_moving { unseen.max(0.0) } else { 0.0 }
+    }
+
+    /// Tokens a second by which [`spare`](Self::spare) grows.
+    pub fn growth(&self) -> f64 {
+        let net = |party: &Party| if party.claim.is_some() { party.rate } else { (party.rate - party.demand).max(0.0) };
+        self.parties[1..].iter().filter(|party| party.spent > 0.0).map(net).sum()
+    }
+}
+
+impl Mesh {
+    fn can_trade_with(&self, peer: &Peer, terms: &Terms, now: Time) -> bool {
+        let leased = terms.needs_lease();
+        let is_linked = !terms.is_rate() || peer.end(false, leased).session.is_some();
+        is_linked
+            && peer.is_reachable(now)
+            && !peer.flags.leaving
+            && (!leased || peer.flags.has_lease)
+            && !self.charter.fenced.contains(&peer.id)
+    }
+
+    pub(super) fn scale(&self, slot: &Slot, terms: &Terms, now: Time) -> Scale {
+        let round_trip = self
+            .peers
+            .values()
+            .filter(|peer| peer.is_reachable(now))
+            .map(Peer::round_trip)
+            .max()
+            .unwrap_or_default()
+            .as_secs_f64();
+        if !terms.is_rate() {
+            return Scale { size: slot.stock(terms).approximately(), rate: 0.0, is_stock: true, round_trip };
+        }
+        let rate = terms.rule(slot).rate;
+        Scale {
+            size: rate.burst as f64,
+            rate: rate.count as f64 / rate.period.as_secs_f64(),
+            is_stock: false,
+            round_trip,
+        }
+    }
+
+    pub(super) fn survey(
+        &self,
+        slot: &Slot,
+        terms: &Terms,
+        dealing: &Dealing,
+        scale: Scale,
+        me: KeyStanding,
+        now: Time,
+    ) -> Market {
+        let mut market =
+            Market { scale, parties: vec![scale.party(self.id, terms.own, me, true)], spent_elsewhere: 0.0 };
+        let can_trade = !self.flags.leaving && !terms.frozen && (!terms.needs_lease() || self.limiter.has_lease(now));
+        for peer in self.peers.values() {
+            let cover = if terms.active.mode == Mode::Stop { self.charter.cover_held_by(peer.id) } else { 0 };
+            let own = self.charter.members.get(&peer.id).map_or(0, |member| member.base) + cover;
+            let view = dealing.views.iter().find(|view| view.peer == peer.id);
+            let standing = match view {
+                Some(view) => {
+                    let mut standing = scale.project(view.standing, now - view.heard + peer.round_trip().scaled(1, 2));
+                    for (_, gift) in &view.on_the_way {
+                        let tokens = gift.tokens.approximately();
+                        standing.balance += tokens;
+                        standing.spent += (fraction(gift.capacity) * scale.size - tokens).max(0.0);
+                        standing.rate = standing.rate.saturating_add(gift.rate);
+                    }
+                    standing
+                }
+                None => {
+                    let balance = slot.idle_share(terms, own);
+                    let spent = if scale.is_stock { Tokens::ZERO } else { terms.rule(slot).capacity(own) - balance };
+                    KeyStanding {
+                        balance: balance.approximately(),
+                        spent: spent.approximately(),
+                        rate: own,
+                        ..KeyStanding::default()
+                    }
+                }
+            };
+            market.spent_elsewhere += standing.spent;
+            if can_trade && self.can_trade_with(peer, terms, now) {
+                market.parties.push(scale.party(peer.id, own, standing, view.is_some()));
+            }
+        }
+        market
+    }
+}

@@ -1,0 +1,212 @@
+//! What to give to whom. Every node works out the same targets from the same reports, and gives away
+//! its own excess. Nothing here is needed for safety: escrow holds whatever is decided.
+
+use super::market::{Market, Party, Scale};
+
+/// The part of the tokens that is spread by base share rather than by demand, so that a node which
+/// turns busy has something to go on with until a loan arrives.
+const RESERVE: f64 = 0.6;
+
+/// A node is sent tokens once it holds less than this much of its target.
+const LOW_WATER: f64 = 0.6;
+
+/// Rate earns nothing while it is in flight, so a node with room keeps an excess smaller than this
+/// part of the whole rate, and passes on the tokens instead.
+const RATE_SLACK: f64 = 0.2;
+
+/// What to send to one party.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Plan {
+    /// These travel with just the capacity that holds them.
+    pub tokens: f64,
+    /// Empty capacity besides.
+    pub room: f64,
+    pub rate: f64,
+}
+
+impl Scale {
+    /// Seconds over which demand is smoothed.
+    pub fn memory(&self) -> f64 {
+        (self.fill_time() / 8.0).clamp(0.12, 10.0)
+    }
+
+    /// Seconds between looks at a key that is in use.
+    pub fn interval(&self) -> f64 {
+        (self.fill_time() / 16.0).clamp(0.025, 1.0)
+    }
+
+    /// Less than this is a rounding error.
+    pub fn trifle(&self) -> f64 {
+        self.size * 1e-12
+    }
+}
+
+/// One plan for each party; the first, for this node, is empty.
+pub(super) fn plan(market: &Market) -> Vec<Plan> {
+    let mut plans = vec![Plan::default(); market.parties.len()];
+    let claimants = rank_claimants(&market.parties);
+    let weights = weights(&market.parties);
+    share_tokens(market, &claimants, &weights, &mut plans);
+    if !market.scale.is_stock {
+        let floors = share_capacity(market, &claimants, &weights, &mut plans);
+        share_rate(market, &floors, &mut plans);
+    }
+    plans
+}
+
+/// Claims in the one order that all nodes use; without it each would end with a fraction of the last token.
+fn rank_claimants(parties: &[Party]) -> Vec<(usize, f64)> {
+    let mut claims: Vec<_> =
+        parties.iter().enumerate().filter_map(|(place, party)| Some((place, party.id, party.claim?))).collect();
+    claims.sort_by_key(|(_, id, claim)| (!claim.is_waiting, claim.since_ms, *id));
+    claims.into_iter().map(|(place, _, claim)| (place, claim.tokens)).collect()
+}
+
+fn weights(parties: &[Party]) -> Vec<f64> {
+    let own: f64 = parties.iter().map(|party| party.own).sum::<f64>().max(f64::MIN_POSITIVE);
+    let demand: f64 = parties.iter().map(|party| party.demand).sum();
+    let weight = |party: &Party| {
+        if demand > 0.0 { RESERVE * party.own / own + (1.0 - RESERVE) * party.demand / demand } else { party.own / own }
+    };
+    parties.iter().map(weight).collect()
+}
+
+/// This node's part of what `place` lacks, when all that have too much give in proportion.
+fn my_part(gaps: &[f64], place: usize) -> f64 {
+    let lacking: f64 = gaps.iter().map(|gap| gap.max(0.0)).sum();
+    let spare: f64 = gaps.iter().map(|gap| (-gap).max(0.0)).sum();
+    if gaps[0] < 0.0 && gaps[place] > 0.0 { -gaps[0] * gaps[place] / lacking.max(spare) } else { 0.0 }
+}
+
+fn share_tokens(market: &Market, claimants: &[(usize, f64)], weights: &[f64], plans: &mut [Plan]) {
+    let (scale, parties) = (market.scale, &market.parties);
+    let mut left: f64 = parties.iter().map(|party| party.balance.max(0.0)).sum();
+    let mut floors = vec![0.0; parties.len()];
+    let mut mine = parties[0].balance.max(0.0);
+    // Debts come first, then claims. Every node gives the whole shortfall if it can: some may not have heard.
+    for (place, party) in parties.iter().enumerate().skip(1).filter(|(_, party)| scale.is_stock && party.balance < 0.0)
+    {
+        plans[place].tokens = (scale.trifle() - party.balance).min(mine);
+        (mine, left) = (mine - plans[place].tokens, (left + party.balance).max(0.0));
+    }
+    for &(place, claim) in claimants {
+        let is_waiting = parties[place].claim.is_some_and(|claim| claim.is_waiting);
+        if !is_waiting && claim > left + scale.trifle() {
+            continue;
+        }
+        floors[place] = claim.min(left);
+        left -= floors[place];
+        let gift = match place {
+            0 => claim,
+            _ if claim > parties[place].balance => claim - parties[place].balance + scale.trifle(),
+            _ => 0.0,
+        };
+        plans[place].tokens += gift.min(mine);
+        mine -= gift.min(mine);
+    }
+    plans[0].tokens = 0.0;
+    let targets: Vec<f64> = floors.iter().zip(weights).map(|(floor, weight)| floor + left * weight).collect();
+    let gaps: Vec<f64> = targets.iter().zip(parties).map(|(target, party)| target - party.balance).collect();
+    // A node without demand is topped up only from tokens beyond this node's own full share.
+    let mut surplus = if scale.is_stock { 0.0 } else { (parties[0].balance - parties[0].own * scale.size).max(0.0) };
+    for (place, party) in
+        parties.iter().enumerate().skip(1).filter(|(place, party)| party.balance < LOW_WATER * targets[*place])
+    {
+        let is_wanted = party.demand > 0.0 || party.claim.is_some();
+        let more = (my_part(&gaps, place) - plans[place].tokens).min(if is_wanted { mine } else { surplus.min(mine) });
+        let least = if scale.is_stock { 1.0 } else { scale.size / 512.0 };
+        if more >= least || (more > 0.0 && plans[place].tokens > 0.0) {
+            plans[place].tokens += more;
+            (mine, surplus) = (mine - more, (surplus - more).max(0.0));
+        }
+    }
+}
+
+/// Sends empty capacity to a node that has too little to save up for its claim or to use its rate.
+/// Gives the capacity that each claimant is due.
+fn share_capacity(market: &Market, claimants: &[(usize, f64)], weights: &[f64], plans: &mut [Plan]) -> Vec<f64> {
+    let (scale, parties) = (market.scale, &market.parties);
+    let mut left: f64 = parties.iter().map(|party| party.own * scale.size).sum();
+    let mut floors = vec![0.0; parties.len()];
+    let mut mine = parties[0].capacity() - plans.iter().map(|plan| plan.tokens).sum::<f64>();
+    for &(place, claim) in claimants {
+        // A large request that keeps being refused must not starve smaller ones elsewhere.
+        let is_smaller = |party: &Party| party.demand > 0.0 && party.claim.is_none_or(|other| other.tokens < claim);
+        let starves = claim > scale.size / 2.0
+            && parties.iter().enumerate().any(|(other, party)| other != place && is_smaller(party));
+        if claim > left + scale.trifle() || (starves && parties[place].claim.is_some_and(|claim| !claim.is_waiting)) {
+            continue;
+        }
+        (floors[place], left) = (claim, left - claim);
+        let lack = claim - parties[place].capacity() - plans[place].tokens;
+        let gift = if place == 0 {
+            claim.min(mine)
+        } else if lack > scale.trifle() {
+            (lack + scale.trifle()).min(mine)
+        } else {
+            0.0
+        };
+        mine -= gift;
+        plans[place].room = if place == 0 { 0.0 } else { gift.max(0.0) };
+    }
+    let room = |place: usize| parties[place].spent + plans[place].room;
+    let all_room = (0..parties.len()).map(|place| parties[place].spent).sum::<f64>().min(left.max(0.0));
+    let gaps: Vec<f64> = (0..parties.len()).map(|place| all_room * weights[place] - room(place)).collect();
+    for (place, party) in parties.iter().enumerate().skip(1) {
+        let more = my_part(&gaps, place).min(mine);
+        if party.demand > 0.0
+            && party.capacity() + plans[place].tokens < 0.25 * left * weights[place]
+            && more > scale.size / 64.0
+        {
+            plans[place].room += more;
+            mine -= more;
+        }
+    }
+    floors
+}
+
+/// Rate follows demand, fairly when there is too little. The rest goes where there is room to store it.
+fn share_rate(market: &Market, floors: &[f64], plans: &mut [Plan]) {
+    let (scale, parties) = (market.scale, &market.parties);
+    let whole: f64 = parties.iter().map(|party| party.own * scale.rate).sum();
+    let want = |(party, floor): (&Party, &f64)| match party.claim {
+        Some(_) if *floor > 0.0 => whole,
+        Some(_) => 0.0,
+        None => party.demand,
+    };
+    let wants: Vec<f64> = parties.iter().zip(floors).map(want).collect();
+    let mut targets = fair_shares(whole, &wants);
+    let unwanted = (whole - targets.iter().sum::<f64>()).max(0.0);
+    let room = |party: &Party| party.spent.max(0.0) + party.own * scale.size / 200.0;
+    let all_room = parties.iter().map(room).sum::<f64>().max(f64::MIN_POSITIVE);
+    targets.iter_mut().zip(parties).for_each(|(target, party)| *target += unwanted * room(party) / all_room);
+    let gaps: Vec<f64> = targets.iter().zip(parties).map(|(target, party)| target - party.rate).collect();
+    let me = &parties[0];
+    let room_left = me.spent - plans.iter().map(|plan| plan.room).sum::<f64>();
+    let would_overflow = (me.rate - wants[0]) * (scale.round_trip / 2.0 + 2.0 * scale.interval()) > room_left;
+    for (place, party) in parties.iter().enumerate().skip(1) {
+        let part = my_part(&gaps, place);
+        let is_starved = party.balance < party.demand * scale.round_trip && party.rate < 0.85 * targets[place];
+        let least = match () {
+            _ if floors[place] > 0.0 && wants[0] == 0.0 => 0.0,
+            _ if would_overflow => 0.005,
+            _ if is_starved => 0.03,
+            _ => RATE_SLACK,
+        };
+        if part > least * whole {
+            plans[place].rate = part;
+        }
+    }
+}
+
+/// Max-min fairness: nobody gets more than it wants, nor less than another that is also short.
+fn fair_shares(mut left: f64, wants: &[f64]) -> Vec<f64> {
+    let mut order: Vec<usize> = (0..wants.len()).collect();
+    order.sort_by(|a, b| wants[*a].total_cmp(&wants[*b]));
+    let mut shares = vec![0.0; wants.len()];
+    for (served, place) in order.into_iter().enumerate() {
+        shares[place] = wants[place].min(left / (wants.len() - served) as f64);
+        left -= shares[place];
+    }
+    shares
+}
