@@ -39,13 +39,12 @@ impl Node {
     /// Lets a batch share one reading of the clock.
     pub(crate) fn check_at(&self, now: Now, request: &Request<'_>) -> Verdict {
         let mut waiting = None;
-        let mut later = || -> Reply {
+        let later = || -> Reply {
             let (sender, receiver) = oneshot::channel();
             waiting = Some(receiver);
             Box::new(move |outcome| _ = sender.send(outcome))
         };
-        _ = (now, request, later());
-        match None::<Outcome> {
+        match self.limiter().check(now, request, later).transpose() {
             Some(outcome) => outcome.into(),
             None => Verdict::Waiting(waiting.expect("the limiter asks for a reply when it gives no answer")),
         }

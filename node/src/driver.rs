@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use crate::stand_in::{self as mesh, Limiter, Mesh, Message, Output};
 use parking_lot::{Condvar, Mutex};
 use quotamesh_protocol::charter::{Charter, Entry};
+use quotamesh_protocol::limiter::Limiter;
+use quotamesh_protocol::mesh::{self, Mesh, Message, Output};
 use quotamesh_protocol::signing::Ed25519;
 use quotamesh_protocol::{Epoch, NodeId, Now, codec};
 use tokio::sync::{mpsc, oneshot, watch};

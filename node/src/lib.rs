@@ -1,6 +1,7 @@
 //! A quotamesh node: the sockets, threads, disk and clock around `quotamesh-protocol`.
 
 pub mod access;
+mod backup;
 mod check;
 pub mod cli;
 mod clock;
@@ -20,7 +21,6 @@ mod membership;
 mod node;
 mod openapi;
 mod services;
-mod stand_in;
 mod store;
 mod transport;
 

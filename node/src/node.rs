@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::stand_in::{Limiter, Mesh};
 use anyhow::{bail, ensure};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use quotamesh_protocol::charter::{CatalogChange, Charter, Entry, Identity};
 use quotamesh_protocol::disk::Disk;
 use quotamesh_protocol::journal::{Journal, Position};
+use quotamesh_protocol::limiter::Limiter;
+use quotamesh_protocol::mesh::Mesh;
 use quotamesh_protocol::signing::Ed25519;
 use quotamesh_protocol::{Index, NodeId, Now};
 use tokio::sync::watch;
@@ -277,6 +278,10 @@ impl Node {
         self.0.life.failed().await;
     }
 
+    pub(crate) fn store(&self) -> &Store {
+        &self.0.store
+    }
+
     pub(crate) fn peers(&self) -> &Arc<Peers> {
         &self.0.peers
     }
@@ -287,7 +292,7 @@ impl Node {
 
     /// Whether the node holds its share and the catalog, as `/readyz` reports.
     pub fn is_ready(&self) -> bool {
-        self.charter().members.contains_key(&self.id())
+        self.limiter().is_ready()
     }
 
     pub async fn ready(&self) {

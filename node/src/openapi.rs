@@ -19,7 +19,12 @@ struct Shared;
 fn parts(port: Port) -> Vec<Document> {
     match port {
         Port::Public => vec![crate::http::checks::Api::openapi(), crate::http::forward_auth::Api::openapi()],
-        Port::Admin => vec![crate::inspect::AdminApi::openapi()],
+        Port::Admin => vec![
+            crate::inspect::AdminApi::openapi(),
+            crate::membership::api::AdminApi::openapi(),
+            crate::backup::AdminApi::openapi(),
+            crate::http::checks::Api::openapi(),
+        ],
     }
 }
 

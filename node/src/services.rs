@@ -38,7 +38,11 @@ pub(crate) fn founding_catalog(_config: &Config) -> anyhow::Result<CatalogChange
 pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
     let access = Access::start(node)?;
     let public = http::checks::routes(node);
-    let admin = crate::inspect::routes(node);
+    let admin = crate::inspect::routes(node)
+        // For `quotamesh check`, which knows only the admin port.
+        .merge(http::checks::routes(node))
+        .merge(crate::membership::api::routes(node))
+        .merge(crate::backup::routes(node));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
     Ok(Routes { public, admin, access, ports: Ports::prepare(node)? })

@@ -1,6 +1,10 @@
 //! The `quotamesh` command.
 
+mod backup;
 pub mod client;
+mod demo;
+mod inspect;
+mod member;
 pub mod output;
 mod run;
 mod token;
@@ -18,8 +22,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run three regions on this machine, with sample limits and traffic
+    Demo(demo::RunDemo),
     /// Run a node
     Run(Box<run::Run>),
+    /// Show a node's view of the mesh
+    Status(inspect::Status),
+    /// Show a node's lease, shares, loans and transfers
+    Ledger(inspect::ShowLedger),
+    /// Charge a resource's limits once; it fails if they refuse
+    Check(inspect::Check),
+    /// List, drain and retire the members of the mesh
+    Member(member::Member),
+    /// Copy a running node's catalog, usage and audit trail to a file
+    Backup(backup::Backup),
+    /// Make a new data directory from a backup
+    Restore(backup::Restore),
     /// Make and list the tokens of a --tokens-file
     Token(token::Token),
     /// Print a completion script for a shell
@@ -29,7 +47,14 @@ enum Command {
 impl Command {
     async fn execute(self) -> anyhow::Result<()> {
         match self {
+            Command::Demo(command) => command.execute().await,
             Command::Run(command) => command.execute().await,
+            Command::Status(command) => command.execute().await,
+            Command::Ledger(command) => command.execute().await,
+            Command::Check(command) => command.execute().await,
+            Command::Member(command) => command.execute().await,
+            Command::Backup(command) => command.execute().await,
+            Command::Restore(command) => command.execute().await,
             Command::Token(command) => command.execute(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -33,8 +33,7 @@ impl Run {
     pub async fn execute(self) -> anyhow::Result<()> {
         start_logging(&self.log, self.log_format)?;
         allow_many_connections();
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut stop = std::pin::pin!(stop_requested()?);
         let mut hangup = signal(SignalKind::hangup())?;
         let running = Node::start(self.config).await?;
         if let Err(error) = running.listen().await {
@@ -43,13 +42,26 @@ impl Run {
         loop {
             tokio::select! {
                 _ = hangup.recv() => running.node.reload(),
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
+                () = &mut stop => break,
                 () = running.node.failed() => break,
             }
         }
-        running.stop().await
+        tracing::info!("stopping");
+        // Whoever asked for JSON reads nothing else.
+        let is_json = matches!(self.log_format, LogFormat::Json);
+        running.stop().await.inspect_err(|error| _ = is_json.then(|| tracing::error!("{error:#}")))
     }
+}
+
+/// Ends at SIGTERM or SIGINT. Both are caught from the call onward.
+pub(super) fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }
 
 /// The usual soft limit of 1,024 open files is far below --max-connections.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
@@ -11,6 +12,8 @@ use parking_lot::Mutex;
 use quotamesh_protocol::charter::{Charter, Entry};
 use quotamesh_protocol::codec::DecodeError;
 use quotamesh_protocol::disk::Disk;
+use quotamesh_protocol::mesh::Mesh;
+use quotamesh_protocol::{Index, Now};
 
 use super::Types;
 use super::log::Record;
@@ -27,6 +30,8 @@ pub struct Machine {
     charter: Arc<Charter>,
     /// Never stored: the charter is, and a snapshot is only another reference to it.
     snapshot: Arc<Mutex<Option<Snapshot>>>,
+    /// Raft then stops too, which is no failure of its own.
+    pub mesh_has_ended: Arc<AtomicBool>,
 }
 
 pub struct Builder {
@@ -34,16 +39,28 @@ pub struct Builder {
     current: Arc<Mutex<Option<Snapshot>>>,
 }
 
-fn stopped() -> io::Error {
-    io::Error::other("the mesh has stopped")
-}
-
 impl Machine {
     pub fn open(store: Arc<Store>, driver: Driver) -> Result<Machine, DecodeError> {
         let disk: &dyn Disk = store.disk();
         let applied = disk.read(&Record::Applied.key())?.unwrap_or_default();
         let charter = driver.charter.borrow().clone();
-        Ok(Machine { store, driver, applied, charter, snapshot: Arc::default() })
+        Ok(Machine { store, driver, applied, charter, snapshot: Arc::default(), mesh_has_ended: Arc::default() })
+    }
+
+    /// Runs a job that brings the charter up to `index`. A mesh that has ended ignores it, and then it
+    /// must not count as applied.
+    async fn advance<T: Send + 'static>(
+        &mut self,
+        index: Index,
+        job: impl FnOnce(&mut Mesh, Now) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let done = self.driver.ask(move |mesh, now| (job(mesh, now), mesh.charter().clone())).await;
+        let Some((outcome, charter)) = done.filter(|(_, charter)| charter.index >= index) else {
+            self.mesh_has_ended.store(true, Ordering::Release);
+            return Err(io::Error::other("the mesh has ended"));
+        };
+        self.charter = charter;
+        Ok(outcome)
     }
 
     fn record_progress(&self) -> u64 {
@@ -73,11 +90,9 @@ impl RaftStateMachine<Types> for Machine {
                     Entry::Blank
                 }
             };
-            let applied = self.driver.ask(move |mesh, now| {
-                (mesh.handle_entry(now, id.index, id.leader_id.term, entry), mesh.charter().clone())
-            });
-            let (outcome, charter) = applied.await.ok_or_else(stopped)?;
-            (self.applied.last_log_id, self.charter) = (Some(id), charter);
+            let apply = move |mesh: &mut Mesh, now| mesh.handle_entry(now, id.index, id.leader_id.term, entry);
+            let outcome = self.advance(id.index, apply).await?;
+            self.applied.last_log_id = Some(id);
             self.record_progress();
             if let Some(responder) = responder {
                 responder.send(outcome);
@@ -92,13 +107,8 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, charter: Arc<Charter>) -> io::Result<()> {
-        let installed = self.driver.ask(move |mesh, now| {
-            if charter.index > mesh.charter().index {
-                mesh.handle_snapshot(now, Arc::unwrap_or_clone(charter));
-            }
-            mesh.charter().clone()
-        });
-        (self.charter, self.applied) = (installed.await.ok_or_else(stopped)?, meta.clone());
+        self.advance(charter.index, move |mesh, now| mesh.handle_snapshot(now, Arc::unwrap_or_clone(charter))).await?;
+        self.applied = meta.clone();
         *self.snapshot.lock() = Some(Snapshot { meta: meta.clone(), snapshot: self.charter.clone() });
         self.store.synced(self.record_progress()).await;
         Ok(())

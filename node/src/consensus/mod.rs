@@ -9,6 +9,7 @@ mod voters;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
@@ -90,6 +91,7 @@ pub struct Consensus {
     driver: Driver,
     pub leadership: watch::Sender<Leadership>,
     arriving: Mutex<Arriving>,
+    mesh_has_ended: Arc<AtomicBool>,
     /// Held while the voters change.
     changing: tokio::sync::Mutex<()>,
 }
@@ -133,6 +135,7 @@ impl Consensus {
         let (log, machine) = (Log::open(store.clone())?, Machine::open(store.clone(), driver.clone())?);
         Ok(Arc::new(Consensus {
             id: store.id,
+            mesh_has_ended: machine.mesh_has_ended.clone(),
             raft: Raft::new(store.id.0, Arc::new(config), Network(peers.clone()), log, machine).await?,
             peers: peers.clone(),
             driver: driver.clone(),
@@ -152,8 +155,12 @@ impl Consensus {
         life.spawn(async move {
             tokio::select! {
                 () = this.follow_leadership() => {}
-                () = this.obey(orders, &own_life) => {}
+                // The mesh's thread has ended, and has said why.
+                () = this.obey(orders, &own_life) => return,
                 () = this.hold_office(rotate_every) => {}
+            }
+            if this.mesh_has_ended.load(Ordering::Acquire) {
+                return;
             }
             let cause = this.raft.metrics().borrow_watched().running_state.clone().err();
             own_life.fail(cause.map_or("consensus has stopped".into(), |cause| format!("consensus failed: {cause}")));

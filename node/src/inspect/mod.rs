@@ -1,5 +1,6 @@
 //! The probes, and the admin port's views of the mesh and of this node's ledger.
 
+pub mod ledger;
 pub mod mesh;
 
 use axum::Router;
@@ -10,7 +11,7 @@ use crate::Node;
 use crate::http::Problem;
 
 #[derive(utoipa::OpenApi)]
-#[openapi(paths(healthz, readyz, mesh::show))]
+#[openapi(paths(healthz, readyz, mesh::show, ledger::show))]
 pub(crate) struct AdminApi;
 
 pub(crate) fn routes(node: &Node) -> Router {
@@ -18,6 +19,7 @@ pub(crate) fn routes(node: &Node) -> Router {
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
         .route("/debug/mesh", get(mesh::show))
+        .route("/debug/ledger", get(ledger::show))
         .with_state(node.clone())
 }
 

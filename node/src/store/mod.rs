@@ -1,6 +1,7 @@
 //! The data directory: the node's key, its database, and the thread that drains the journal into it.
 
 mod database;
+mod tap;
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write as _};
@@ -18,6 +19,7 @@ use quotamesh_protocol::journal::{Journal, Position};
 use quotamesh_protocol::signing::Ed25519;
 use tokio::sync::oneshot;
 
+pub use self::tap::Tap;
 use crate::clock::Clock;
 
 /// Holds the stored format's number as text, so that it can be read before the database is touched.
@@ -36,6 +38,8 @@ pub enum Fact {
     Allegiance = 1,
     Restored = 2,
     Retired = 3,
+    /// Present until a restore has written everything.
+    Restoring = 4,
 }
 
 impl Fact {
@@ -52,6 +56,7 @@ pub struct Store {
     /// The node's Ed25519 secret key.
     pub secret_key: [u8; 32],
     reader: database::Reader,
+    tap: tap::Socket,
     signals: mpsc::Sender<Signal>,
     writer: Mutex<Option<JoinHandle<()>>>,
 }
@@ -84,6 +89,10 @@ impl Store {
             opened => opened?,
         };
         let disk: &dyn Disk = &reader;
+        ensure!(
+            disk.get(&Fact::Restoring.key()).is_none(),
+            "a restore into it did not finish; empty it and restore again"
+        );
         let stored_id = disk.read(&Fact::Id.key())?;
         let secret_key = load_key(&directory.join(KEY_FILE), stored_id.is_none())?;
         let id = crate::identity::id_of(&Ed25519::from_secret(&secret_key).public_key());
@@ -93,17 +102,18 @@ impl Store {
         let wake = signals.clone();
         let journal = Arc::new(Journal::open(disk, Box::new(move || _ = wake.send(Signal::Write)))?);
         journal.append(|writes| writes.put(Fact::Id.key(), &id));
+        let tap = tap::Socket::default();
         let writer = std::thread::Builder::new().name("writer".to_owned()).spawn({
-            let (journal, clock, report) = (journal.clone(), clock.clone(), report("write to"));
+            let (journal, clock, tap, report) = (journal.clone(), clock.clone(), tap.clone(), report("write to"));
             move || {
-                if let Err(error) = drain(&journal, &clock, &mut writer, &signalled) {
+                if let Err(error) = drain(&journal, &clock, &tap, &mut writer, &signalled) {
                     report(&error);
                     // Closing the database would flush half a batch, or abort the process before it says why.
                     std::mem::forget(writer);
                 }
             }
         })?;
-        Ok(Store { id, journal, clock, secret_key, reader, signals, writer: Mutex::new(Some(writer)) })
+        Ok(Store { id, journal, clock, secret_key, reader, tap, signals, writer: Mutex::new(Some(writer)) })
     }
 
     pub fn disk(&self) -> &(dyn Disk + Send + Sync) {
@@ -117,6 +127,11 @@ impl Store {
             self.journal.after(position, move || _ = sender.send(()));
             synced.await.expect("the journal keeps a follower until it has run, and outlives this call");
         }
+    }
+
+    /// Begins copying the writes whose keys it `wants`. `None` if another tap is open.
+    pub fn tap(&self, wants: fn(&[u8]) -> bool) -> Option<Tap> {
+        Tap::open(&self.tap, wants)
     }
 
     /// Writes what is queued, and ends the writer. It blocks.
@@ -138,6 +153,7 @@ impl Drop for Store {
 fn drain(
     journal: &Journal,
     clock: &Clock,
+    tap: &tap::Socket,
     writer: &mut database::Writer,
     signals: &mpsc::Receiver<Signal>,
 ) -> io::Result<()> {
@@ -145,7 +161,10 @@ fn drain(
         let signal = signals.recv();
         if let Some(mut batch) = journal.take() {
             batch.writes.push(Write { key: clock_key(), value: Some(codec::encode(&clock.reading())) });
+            let mut copied = tap.lock();
+            copied.iter_mut().for_each(|copied| copied.add(&batch.writes));
             writer.commit(batch.writes)?;
+            drop(copied);
             journal.synced(batch.upto);
         }
         if !matches!(signal, Ok(Signal::Write)) {

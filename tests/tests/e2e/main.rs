@@ -1,3 +1,7 @@
 //! Every test that runs real processes. They share one binary, which is linked once.
 
+mod backup;
+mod commands;
 mod founding;
+mod membership;
+mod mesh_security;

@@ -1,0 +1,76 @@
+//! The demo's sample traffic: one tenant, whose requests go mostly to one region at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::{Demo, REGIONS};
+use crate::{Charge, Request};
+
+pub const LIMIT: &str = "tenant-api";
+pub const TENANT: &str = "acme";
+const TICK: Duration = Duration::from_millis(20);
+const MOVE_EVERY: Duration = Duration::from_secs(10);
+/// Of every ten requests, one goes to each of the two quiet regions.
+const ROUND: u64 = 10;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Traffic {
+    pub per_second: u32,
+    /// The number of the region that gets most of it.
+    pub busy: usize,
+    /// Whether it moves on to the next region by itself.
+    pub roams: bool,
+}
+
+/// One region's answers since the demo began.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Tally {
+    pub allowed: u64,
+    pub refused: u64,
+}
+
+impl Default for Traffic {
+    /// Nine tenths of the limit: far more than one region's third.
+    fn default() -> Traffic {
+        Traffic { per_second: 450, busy: 0, roams: true }
+    }
+}
+
+impl Demo {
+    /// Sends requests until it is dropped.
+    pub async fn send_traffic(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+        let (mut owed, mut sent, mut moved) = (0.0, 0, Instant::now());
+        loop {
+            ticks.tick().await;
+            if moved.elapsed() >= MOVE_EVERY {
+                moved = Instant::now();
+                let mut traffic = self.traffic.lock();
+                traffic.busy = (traffic.busy + usize::from(traffic.roams)) % REGIONS.len();
+            }
+            let traffic = self.traffic();
+            owed += f64::from(traffic.per_second) * TICK.as_secs_f64();
+            while owed >= 1.0 {
+                let away = Some((sent % ROUND) as usize).filter(|away| *away < REGIONS.len()).unwrap_or(0);
+                self.send_one((traffic.busy + away) % REGIONS.len());
+                (owed, sent) = (owed - 1.0, sent + 1);
+            }
+        }
+    }
+
+    /// A stopped node's clients go to the next region, as a load balancer would send them.
+    fn send_one(self: &Arc<Self>, preferred: usize) {
+        let mut order = (0..REGIONS.len()).map(|step| (preferred + step) % REGIONS.len());
+        let Some((region, node)) = order.find_map(|region| Some((region, self.node(region)?))) else { return };
+        let charge = Charge { resource: "api", labels: &[("tenant", TENANT)], amount: 1 };
+        let (verdict, demo) = (node.check(&Request { charges: &[charge], ..Request::default() }), self.clone());
+        node.spawn(async move {
+            let is_allowed = verdict.await.is_ok_and(|decision| decision.is_allowed());
+            let tally = &mut demo.tallies.lock()[region];
+            *(if is_allowed { &mut tally.allowed } else { &mut tally.refused }) += 1;
+        });
+    }
+}
