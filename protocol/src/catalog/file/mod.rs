@@ -5,15 +5,17 @@ mod read;
 mod tests;
 mod write;
 
+use serde::{Deserialize, Serialize};
+
 use super::table::{FileError, read_file};
-use crate::charter::CatalogChange;
+use crate::charter::{CatalogChange, Charter};
 use crate::limit::Limit;
 
 /// Room for about a quarter of a million overrides. The API takes more.
 pub const MAX_FILE_BYTES: usize = 16 << 20;
 
 /// Everything that a limits file declares.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LimitsFile {
     pub limits: Vec<Limit>,
     /// The resources that refuse a request which no limit matches, sorted.
@@ -23,6 +25,18 @@ pub struct LimitsFile {
 impl LimitsFile {
     pub fn parse(text: &str) -> Result<LimitsFile, FileError> {
         read_file(text, MAX_FILE_BYTES, &["limit", "resource"], read::file)
+    }
+
+    /// The active limits, by name. Overrides set through the API are not part of a file.
+    pub fn active(charter: &Charter) -> LimitsFile {
+        let limits = charter.live_limits().map(|active| Limit::clone(&active.limit)).collect();
+        LimitsFile { limits, reject_unmatched: charter.reject_unmatched.clone() }.sorted()
+    }
+
+    /// The order of limits means nothing, so files are compared in this one.
+    pub fn sorted(mut self) -> LimitsFile {
+        self.limits.sort_by(|one, other| one.name.cmp(&other.name));
+        self
     }
 
     /// Text that [`parse`](Self::parse) reads back as `self`. Defaults are left out.
