@@ -2,6 +2,7 @@
 
 pub mod access;
 mod backup;
+mod catalog;
 mod check;
 pub mod cli;
 mod clock;

@@ -21,6 +21,7 @@ fn parts(port: Port) -> Vec<Document> {
         Port::Public => vec![crate::http::checks::Api::openapi(), crate::http::forward_auth::Api::openapi()],
         Port::Admin => vec![
             crate::inspect::AdminApi::openapi(),
+            crate::catalog::api::AdminApi::openapi(),
             crate::membership::api::AdminApi::openapi(),
             crate::backup::AdminApi::openapi(),
             crate::http::checks::Api::openapi(),

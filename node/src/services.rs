@@ -30,8 +30,8 @@ pub struct Addresses {
 }
 
 /// The catalog that this node would found a mesh with. It is worked out at every start that has no mesh yet.
-pub(crate) fn founding_catalog(_config: &Config) -> anyhow::Result<CatalogChange> {
-    Ok(CatalogChange::default())
+pub(crate) fn founding_catalog(config: &Config) -> anyhow::Result<CatalogChange> {
+    crate::catalog::limits_file::founding(config)
 }
 
 /// Runs before the node hears from any peer, and so possibly before it has a mesh.
@@ -42,6 +42,7 @@ pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
         // For `quotamesh check`, which knows only the admin port.
         .merge(http::checks::routes(node))
         .merge(crate::membership::api::routes(node))
+        .merge(crate::catalog::start(node)?)
         .merge(crate::backup::routes(node));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));

@@ -5,6 +5,8 @@ pub mod client;
 mod demo;
 mod inspect;
 mod member;
+mod increases;
+mod limits;
 pub mod output;
 mod run;
 mod token;
@@ -38,6 +40,10 @@ enum Command {
     Backup(backup::Backup),
     /// Make a new data directory from a backup
     Restore(backup::Restore),
+    /// Check, change and read the limits
+    Limits(limits::Limits),
+    /// Ask for more of a limit, and approve or deny such requests
+    Increases(increases::Increases),
     /// Make and list the tokens of a --tokens-file
     Token(token::Token),
     /// Print a completion script for a shell
@@ -55,6 +61,8 @@ impl Command {
             Command::Member(command) => command.execute().await,
             Command::Backup(command) => command.execute().await,
             Command::Restore(command) => command.execute().await,
+            Command::Limits(command) => command.execute().await,
+            Command::Increases(command) => command.execute().await,
             Command::Token(command) => command.execute(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

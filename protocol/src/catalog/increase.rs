@@ -51,6 +51,11 @@ fn raises(old: &Quantity, new: &Quantity) -> bool {
 }
 
 impl Increase {
+    /// Orders requests by age, and never equally.
+    pub fn rank(&self) -> (i64, String) {
+        (self.requester.time_ms, self.id.clone())
+    }
+
     fn key(&self) -> Key {
         Key::of(self.labels.iter().map(|(_, value)| value.as_str()))
     }
@@ -189,7 +194,7 @@ impl Catalog {
         let decided = if only_pending { Vec::new() } else { self.keys_in("decided") };
         let keys = self.keys_in("pending").into_iter().chain(decided);
         let mut increases: Vec<Increase> = keys.filter_map(|key| self.increase_at(&key)).collect();
-        increases.sort_by_key(|increase| std::cmp::Reverse(increase.requester.time_ms));
+        increases.sort_by_cached_key(|increase| std::cmp::Reverse(increase.rank()));
         increases
     }
 }

@@ -10,7 +10,7 @@ use super::table::suggest;
 use super::{Author, Proposal, QuantityFields, Refused};
 use crate::Key;
 use crate::charter::{ActiveLimit, Charter, Entry, KeyOverride};
-use crate::limit::Limit;
+use crate::limit::{Limit, Quantity};
 use crate::meter::{Audit, MAX_AUDIT_TEXT_BYTES};
 use crate::request::MAX_LABEL_BYTES;
 
@@ -54,15 +54,13 @@ pub fn describe(rule: &KeyOverride) -> String {
     format!("{}{until}", QuantityFields::of(&rule.quantity, None))
 }
 
-/// What applies to `key`: the override given, or else what the limits file says.
+/// What the limits file gives `key`, whatever override the API has set.
+pub fn declared(active: &ActiveLimit, key: &Key) -> Quantity {
+    ActiveLimit { key_overrides: Arc::default(), ..active.clone() }.quantity_for(key).clone()
+}
+
 fn standing(active: &ActiveLimit, key: &Key, rule: Option<&KeyOverride>) -> String {
-    rule.map_or_else(
-        || {
-            let declared = ActiveLimit { key_overrides: Arc::default(), ..active.clone() };
-            format!("no override ({})", QuantityFields::of(declared.quantity_for(key), None))
-        },
-        describe,
-    )
+    rule.map_or_else(|| format!("no override ({})", QuantityFields::of(&declared(active, key), None)), describe)
 }
 
 /// The entry that makes `changes`, unless they are all so already.

@@ -26,7 +26,7 @@ mod usage;
 mod verify;
 mod view;
 
-pub use audit::{Audit, AuditQuery, Audited};
+pub use audit::{Audit, AuditQuery, Audited, MAX_AUDIT_TEXT_BYTES};
 pub use billing::{Alert, Entry, Page, Statement, StatementQuery, Terms};
 pub use cloudevents::{BadEvent, MAX_BATCH_EVENTS, parse_cloudevents};
 pub use decisions::Decisions;

@@ -2,6 +2,8 @@
 
 mod backup;
 mod commands;
+mod access;
+mod changing_limits;
 mod founding;
 mod membership;
 mod mesh_security;
