@@ -17,8 +17,8 @@ const MAX_SOFT_THRESHOLDS: usize = 16;
 
 #[rustfmt::skip]
 const LIMIT_FIELDS: &[&str] = &[
-    "name", "resource", "per", "when", "rate", "burst", "budget", "timezone", "anchor_day", "allocation", "concurrent",
-    "override", "on_partition", "emergency", "max_wait", "over", "overage_cap", "authorized_by", "price",
+    "name", "resource", "per", "when", "unless", "rate", "burst", "budget", "timezone", "anchor_day", "allocation",
+    "concurrent", "override", "on_partition", "emergency", "max_wait", "over", "overage_cap", "authorized_by", "price",
     "charge_refused", "home", "max_keys", "soft", "unit", "adjustable", "auto_approve_up_to",
 ];
 const OVERRIDE_FIELDS: &[&str] =
@@ -81,6 +81,7 @@ fn limit(table: Table<'_>, faults: &mut Vec<Fault>) -> Result<Limit, Fault> {
     let mut limit = Limit {
         per: per(table)?,
         when: table.optional("when", selector)?.unwrap_or_default(),
+        unless: table.optional("unless", selector)?.unwrap_or_default(),
         on_partition: table.optional("on_partition", |field| field.choice(&partitions))?.unwrap_or_default(),
         emergency: count("emergency")?.unwrap_or(usual.emergency),
         max_wait: table.optional("max_wait", |field| field.parse(parse_span))?.unwrap_or(usual.max_wait),

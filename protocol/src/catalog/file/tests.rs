@@ -135,6 +135,7 @@ fn any_limit(random: &mut Rng, name: &str) -> Limit {
     Limit {
         per: vec!["user.id".to_owned()],
         when: if random.bool() { when(random, 0) } else { Selector::default() },
+        unless: if random.bool() { when(random, 1) } else { Selector::default() },
         overrides: (0..random.usize(..4))
             .map(|mark| Override { when: when(random, mark), quantity: any_quantity(random, kind) })
             .collect(),

@@ -23,14 +23,14 @@ impl Lines {
         self.put_some(name, count.map(|count| i64::try_from(count).unwrap_or(i64::MAX)));
     }
 
-    fn put_when(&mut self, when: &Selector) {
+    fn put_selector(&mut self, name: &str, selector: &Selector) {
         let text = |(Pattern::Exactly(text) | Pattern::Glob(text)): &Pattern| Value::from(text.as_str());
         let values = |patterns: &[Pattern]| match patterns {
             [only] => text(only),
             _ => Value::Array(patterns.iter().map(text).collect()),
         };
-        let table: toml::Table = when.0.iter().map(|(label, patterns)| (label.clone(), values(patterns))).collect();
-        self.put_some("when", Some(table).filter(|table| !table.is_empty()));
+        let table: toml::Table = selector.0.iter().map(|(label, patterns)| (label.clone(), values(patterns))).collect();
+        self.put_some(name, Some(table).filter(|table| !table.is_empty()));
     }
 
     fn put_quantity(&mut self, quantity: &Quantity, default: Option<&Quantity>) {
@@ -71,7 +71,8 @@ pub(super) fn limit(limit: &Limit) -> String {
     lines.put("name", limit.name.as_str());
     lines.put("resource", limit.resource.as_str());
     lines.put_some("per", (!limit.per.is_empty()).then(|| limit.per.clone()));
-    lines.put_when(&limit.when);
+    lines.put_selector("when", &limit.when);
+    lines.put_selector("unless", &limit.unless);
     lines.put_quantity(&limit.quantity, None);
     match limit.on_partition {
         OnPartition::Auto => {}
@@ -90,7 +91,7 @@ pub(super) fn limit(limit: &Limit) -> String {
     lines.put_count("auto_approve_up_to", limit.auto_approve_up_to);
     for rule in &limit.overrides {
         lines.0 += "\n[[limit.override]]\n";
-        lines.put_when(&rule.when);
+        lines.put_selector("when", &rule.when);
         lines.put_quantity(&rule.quantity, Some(&limit.quantity));
     }
     lines.0
