@@ -63,7 +63,9 @@ fn role_for(port: Port, request: &Parts) -> Option<Role> {
     match (port, request.method.is_safe(), segments.as_slice()) {
         // The dashboard's own files hold no data: the page asks for a token.
         (_, true, ["healthz" | "readyz" | "openapi.json"]) | (Port::Admin, true, [""] | ["assets", ..]) => None,
-        (Port::Public, _, ["v1", "check" | "auth" | "reservations" | "events", ..]) => Some(Role::Check),
+        (_, _, ["v1", "check", ..]) | (Port::Public, _, ["v1", "auth" | "reservations" | "events", ..]) => {
+            Some(Role::Check)
+        }
         (_, true, _) | (Port::Admin, _, ["v1", "catalog", "diff"]) => Some(Role::Read),
         (Port::Admin, _, ["v1", "increases", _, "approve" | "deny"]) => Some(Role::Approve),
         _ => Some(Role::Edit),

@@ -3,10 +3,10 @@
 mod backup;
 pub mod client;
 mod demo;
-mod inspect;
-mod member;
 mod increases;
+mod inspect;
 mod limits;
+mod member;
 pub mod output;
 mod run;
 mod token;

@@ -36,14 +36,14 @@ async fn each_role_is_refused_on_every_route_that_is_not_its_own() {
     const ROLES: [&str; 4] = ["check", "read", "edit", "approve"];
     let (cluster, tokens) = guarded(1, ROLES.map(|role| (role, role))).await;
     let mut routes = 0;
-    for (client, is_public) in [(&cluster[0].http, true), (&cluster[0].admin, false)] {
+    for client in [&cluster[0].http, &cluster[0].admin] {
         let document = client.get("/openapi.json").await.expect(200);
         for (path, methods) in document["paths"].as_object().unwrap().iter().filter(|(path, _)| !path.ends_with('z')) {
             for method in methods.as_object().unwrap().keys() {
                 let spends =
                     ["check", "auth", "reservations", "events"].contains(&path.split('/').nth(2).unwrap_or(""));
                 let allowed: &[&str] = match () {
-                    () if is_public && spends => &["check"],
+                    () if spends => &["check"],
                     () if method == "get" || path.ends_with("/diff") => &["read", "edit", "approve"],
                     () if path.ends_with("/approve") || path.ends_with("/deny") => &["approve"],
                     () => &["edit"],

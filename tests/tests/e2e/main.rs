@@ -1,9 +1,9 @@
 //! Every test that runs real processes. They share one binary, which is linked once.
 
-mod backup;
-mod commands;
 mod access;
+mod backup;
 mod changing_limits;
+mod commands;
 mod founding;
 mod membership;
 mod mesh_security;
