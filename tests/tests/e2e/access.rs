@@ -96,7 +96,7 @@ async fn an_increase_is_approved_by_a_second_person_or_the_rule_and_audited() {
         ("increase.approve", "finance", "paid", "20/year", "50/year"),
         ("limit.change", "support", "new plan", "10/year", "11/year"),
     ] {
-        let record = eventually(&format!("{action} is audited"), async || {
+        let record = eventually("the change is audited", async || {
             let trail = admin(0, &finance).get("/v1/audit").await.expect(200);
             let is_it = |record: &&Value| record["action"] == action && record["actor"] == actor;
             trail["records"].as_array().unwrap().iter().find(is_it).cloned()
