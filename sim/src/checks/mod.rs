@@ -1,0 +1,10 @@
+//! The judges of rate limits. They stand outside the nodes, keep their own record, and use none of
+//! the protocol's arithmetic.
+
+mod rates;
+mod recovery;
+mod reference;
+
+pub use rates::{RateChecker, Total};
+pub use recovery::Recovery;
+pub use reference::{Bound, Bucket};
