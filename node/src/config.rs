@@ -63,6 +63,8 @@ pub struct Config {
     pub rotate_every: Duration,
     #[command(flatten)]
     pub listen: crate::http::ListenOptions,
+    #[command(flatten)]
+    pub meter: crate::MeterOptions,
 }
 
 /// Every flag's default, whatever the environment holds.

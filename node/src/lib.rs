@@ -19,6 +19,7 @@ pub mod inspect;
 mod layer;
 mod life;
 mod membership;
+mod meter;
 mod node;
 mod openapi;
 mod services;
@@ -29,10 +30,13 @@ pub use check::Verdict;
 pub use config::Config;
 pub use consensus::{Leadership, ProposeError};
 pub use layer::{RateLimitLayer, RateLimited};
+pub use meter::{MeterOptions, Metering};
 pub use node::{Node, Running};
 pub use quotamesh_protocol::Span;
 pub use quotamesh_protocol::request::{Charge, Decision, Invalid, LimitStatus, Refusal, Request};
 pub use services::{Addresses, Routes};
+#[doc(hidden)]
+pub use store::Store;
 pub use transport::{CallError, Service};
 #[doc(hidden)]
 pub use {crypto::provider as tls_provider, store::write_private};

@@ -18,10 +18,17 @@ struct Shared;
 /// Every module that serves routes on `port`.
 fn parts(port: Port) -> Vec<Document> {
     match port {
-        Port::Public => vec![crate::http::checks::Api::openapi(), crate::http::forward_auth::Api::openapi()],
+        Port::Public => vec![
+            crate::http::checks::Api::openapi(),
+            crate::http::forward_auth::Api::openapi(),
+            crate::meter::Api::openapi(),
+            crate::meter::SharedApi::openapi(),
+        ],
         Port::Admin => vec![
             crate::inspect::AdminApi::openapi(),
             crate::catalog::api::AdminApi::openapi(),
+            crate::meter::AdminApi::openapi(),
+            crate::meter::SharedApi::openapi(),
             crate::membership::api::AdminApi::openapi(),
             crate::backup::AdminApi::openapi(),
             crate::http::checks::Api::openapi(),

@@ -18,6 +18,8 @@ pub struct Routes {
     pub admin: Router,
     /// Both tables are behind it already; this is for checks that pass through neither.
     pub access: Arc<Access>,
+    /// Reads usage, statements and alerts without passing through a route.
+    pub meter: crate::Metering,
     pub(crate) ports: Ports,
 }
 
@@ -44,7 +46,9 @@ pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
         .merge(crate::membership::api::routes(node))
         .merge(crate::catalog::start(node)?)
         .merge(crate::backup::routes(node));
+    let (meter, meter_public, meter_admin) = crate::meter::start(node)?;
+    let (public, admin) = (public.merge(meter_public), admin.merge(meter_admin));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
-    Ok(Routes { public, admin, access, ports: Ports::prepare(node)? })
+    Ok(Routes { public, admin, access, meter, ports: Ports::prepare(node)? })
 }

@@ -7,6 +7,7 @@ mod child;
 mod client;
 mod cluster;
 mod load;
+pub mod metering;
 mod port;
 mod process;
 mod wait;

@@ -1,15 +1,19 @@
 //! The `quotamesh` command.
 
+mod audit;
 mod backup;
 pub mod client;
 mod demo;
+mod export;
 mod increases;
 mod inspect;
 mod limits;
 mod member;
 pub mod output;
+mod reconcile;
 mod run;
 mod token;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -44,6 +48,18 @@ enum Command {
     Limits(limits::Limits),
     /// Ask for more of a limit, and approve or deny such requests
     Increases(increases::Increases),
+    /// Add up usage over the whole mesh
+    Usage(usage::Usage),
+    /// List closed billing windows
+    Statements(usage::Statements),
+    /// List soft alerts
+    Alerts(usage::Alerts),
+    /// Print usage events as NDJSON, from a cursor
+    Export(export::Export),
+    /// Compare a node's ledger, aggregates and statements, and a billing system's figures, with the event log
+    Reconcile(reconcile::Reconcile),
+    /// List or verify the audit trail
+    Audit(audit::Audit),
     /// Make and list the tokens of a --tokens-file
     Token(token::Token),
     /// Print a completion script for a shell
@@ -63,6 +79,12 @@ impl Command {
             Command::Restore(command) => command.execute().await,
             Command::Limits(command) => command.execute().await,
             Command::Increases(command) => command.execute().await,
+            Command::Usage(command) => command.execute().await,
+            Command::Statements(command) => command.execute().await,
+            Command::Alerts(command) => command.execute().await,
+            Command::Export(command) => command.execute().await,
+            Command::Reconcile(command) => command.execute().await,
+            Command::Audit(command) => command.execute().await,
             Command::Token(command) => command.execute(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -83,7 +83,7 @@ fn parse(value: &Value, limits: &Limits<'_>, arrival_ms: i64) -> Result<Event, F
 /// An event that lacks one of a budget's `per` labels is usage all the same, and in none of its statements.
 fn attribute(event: &mut Event, charge: &Charge<'_>, active: &ActiveLimit) {
     let label = |name: &str| charge.label(name);
-    let Some(key) = active.limit.key(label).ok().filter(|_| active.limit.when.matches(label)) else { return };
+    let Some(key) = active.limit.key(label).ok().filter(|_| active.limit.applies(label)) else { return };
     event.take_unit(active);
     if let Quantity::Budget { calendar, .. } = active.quantity_for(&key) {
         event.counters.push(Counter::new(active, &key, Some(calendar.window_at(event.time_ms))));

@@ -27,7 +27,8 @@ pub struct Decisions {
 #[derive(Default)]
 pub(super) struct Sampler {
     last: BTreeMap<LimitId, (u64, u64)>,
-    pub next: Time,
+    next: Time,
+    pub is_asked: bool,
 }
 
 fn minute_key(wall_ms: i64) -> Vec<u8> {
@@ -36,7 +37,7 @@ fn minute_key(wall_ms: i64) -> Vec<u8> {
 
 impl Sampler {
     pub fn sample(&mut self, cx: Context<'_>, config: &Config, staged: &mut Staged) {
-        if cx.now.time < self.next {
+        if !std::mem::take(&mut self.is_asked) && cx.now.time < self.next {
             return;
         }
         self.next = cx.now.time + config.interval.scaled(SAMPLE_EVERY, 1);

@@ -176,7 +176,7 @@ impl Meter {
 
     /// Has the next step write down the counts of decisions.
     pub fn sample_decisions(&mut self) {
-        (self.sampler.next, self.is_busy) = (Time::default(), true);
+        (self.sampler.is_asked, self.is_busy) = (true, true);
     }
 
     /// `None` while it waits for the disk, which ends in a wake.
@@ -184,9 +184,14 @@ impl Meter {
         self.barrier.is_none().then_some(if self.is_busy { Time::default() } else { self.next_tick })
     }
 
-    /// `None` while it waits for the disk, or reads the log again after a restart.
+    /// `None` while it waits for the disk, has an input to write down, or reads the log again after a restart.
     pub fn view<'a>(&'a self, cx: Context<'a>) -> Option<View<'a>> {
-        (self.barrier.is_none() && self.index.is_current(&self.logs)).then(|| view!(self, cx))
+        let has_input = !self.delivered.is_empty() || self.sampler.is_asked;
+        (self.is_settled() && !has_input).then(|| view!(self, cx))
+    }
+
+    fn is_settled(&self) -> bool {
+        self.barrier.is_none() && self.index.is_current(&self.logs)
     }
 
     pub fn poll(&mut self, cx: Context<'_>) -> Vec<Output> {
@@ -204,7 +209,7 @@ impl Meter {
         if self.barrier.take_if(|position| *position <= self.journal.durable()).is_some() {
             self.is_busy = true;
         }
-        if self.view(cx).is_none() {
+        if !self.is_settled() {
             return Vec::new();
         }
         self.intake.answers.drain(..).for_each(|(reply, ingested)| reply(Ok(ingested)));
@@ -270,10 +275,8 @@ impl Meter {
     }
 
     fn copy_blocks(&mut self, cx: Context<'_>) {
-        for (log, (first, blocks)) in std::mem::take(&mut self.peers.received) {
-            let had = self.logs.head(log).blocks;
-            let mut new = blocks.into_iter().skip(had.saturating_sub(first) as usize);
-            if new.all(|block| self.logs.extend(&mut self.staged, log, block)) {
+        for (log, blocks) in std::mem::take(&mut self.peers.received) {
+            if blocks.into_iter().all(|block| self.logs.extend(&mut self.staged, log, block)) {
                 self.peers.fetched(log);
             }
         }

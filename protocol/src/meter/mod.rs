@@ -13,6 +13,7 @@ mod export;
 mod index;
 mod intake;
 mod keys;
+mod ledger;
 mod log;
 mod machine;
 mod peers;

@@ -83,7 +83,8 @@ pub(super) struct Peers {
     /// For each log that is being fetched: when to ask again, and how many times that has happened.
     fetching: BTreeMap<LogId, (Time, usize)>,
     wanted: BTreeMap<(NodeId, LogId), u64>,
-    pub received: BTreeMap<LogId, (u64, Vec<Vec<u8>>)>,
+    /// The blocks that come next in each log.
+    pub received: BTreeMap<LogId, Vec<Vec<u8>>>,
 }
 
 impl Round {
@@ -134,9 +135,8 @@ impl Peers {
             }
             Content::Want { log, first } if first < logs.head(log).blocks => _ = self.wanted.insert((from, log), first),
             Content::Blocks { log, first, blocks } if log.writer != self.me && logs.heads.len() < MAX_LOGS => {
-                if (first..first.saturating_add(blocks.len() as u64)).contains(&logs.head(log).blocks) {
-                    self.received.insert(log, (first, blocks));
-                }
+                let known = logs.head(log).blocks.checked_sub(first).filter(|known| *known < blocks.len() as u64);
+                self.received.extend(known.map(|known| (log, blocks.into_iter().skip(known as usize).collect())));
             }
             _ => {}
         }

@@ -7,3 +7,4 @@ mod commands;
 mod founding;
 mod membership;
 mod mesh_security;
+mod metering;

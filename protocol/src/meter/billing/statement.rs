@@ -25,8 +25,9 @@ pub struct Statement {
     pub credited: i128,
     /// What this version adds to the one before.
     pub entries: Vec<Entry>,
-    /// The overage that the version before gave.
+    /// The overage and the cost that the version before gave.
     pub earlier_overage: i128,
+    pub earlier_cost: i128,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,6 +91,7 @@ impl Statement {
             credited: entries().map(|entry| entry.credited).fold(0, i128::saturating_add),
             entries: balance.entries.clone(),
             earlier_overage: earlier.last().map_or(0, Statement::overage),
+            earlier_cost: earlier.last().and_then(Statement::cost).unwrap_or(0),
         })
     }
 
@@ -102,10 +104,10 @@ impl Statement {
         self.used.saturating_sub(self.credited).saturating_sub(self.terms.included.into()).max(0)
     }
 
-    /// What `overage` units cost, in billionths of the currency, rounded down.
-    pub fn cost(&self, overage: i128) -> Option<i128> {
+    /// What the overage costs, in billionths of the currency, rounded down.
+    pub fn cost(&self) -> Option<i128> {
         let price = self.terms.price.as_ref()?;
-        Some(overage.saturating_mul(price.billionths.into()) / i128::from(price.per.max(1)))
+        Some(self.overage().saturating_mul(price.billionths.into()) / i128::from(price.per.max(1)))
     }
 
     pub(super) fn counter(&self) -> CounterId {

@@ -20,7 +20,7 @@ fn a_window_closes_after_its_grace_and_a_late_event_goes_into_the_next_version()
     assert_eq!(cluster.statements(0), []);
     cluster.run(5);
     let first = cluster.statements(2);
-    assert_eq!((figures(&first), first[0].cost(12)), (vec![(1, 120, 8, 12)], Some(3_000_000_000)));
+    assert_eq!((figures(&first), first[0].cost()), (vec![(1, 120, 8, 12)], Some(3_000_000_000)));
     cluster.post(2, &[cloudevent(1, "acme", 5, START_MS)]).unwrap();
     cluster.run(8);
     let both = cluster.statements(1);
