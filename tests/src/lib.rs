@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod load;
 pub mod metering;
+pub mod overrides;
 mod port;
 mod process;
 mod wait;

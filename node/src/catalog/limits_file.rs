@@ -46,7 +46,8 @@ impl Editor {
         let mut reloads = self.node.watch_reloads();
         let mut last_read = self.node.disk().read(&digest_key()).ok().flatten();
         let mut file = self.read_limits_file().await;
-        let _ = self.node.watch_charter().wait_for(|charter| charter.is_founded()).await;
+        // A joining node replays the versions from before its own entry.
+        let _ = self.node.watch_charter().wait_for(|charter| charter.members.contains_key(&self.node.id())).await;
         loop {
             match async { self.consider(file?, last_read).await }.await {
                 Ok(digest) => {

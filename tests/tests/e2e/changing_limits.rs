@@ -104,7 +104,8 @@ async fn no_refusal_outlives_the_change_that_lifted_it() {
     let rate =
         |rate| format!("[[limit]]\nname = 'pace'\nresource = 'tokens'\nrate = '{rate}'\nburst = 3\nmax_wait = '30s'");
     apply(&cluster[2], &rate("1/day")).await;
-    assert_eq!(drain(&cluster).await, 3);
+    spend(&cluster[0], 3).await.expect(200);
+    assert_eq!(drain(&cluster).await, 0);
     apply(&cluster[2], &rate("1000000/s")).await;
     for node in &cluster.nodes {
         spend(node, 1).await.expect(200);
