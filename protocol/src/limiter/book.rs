@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::counter::Forgotten;
+use super::refusals::Refusals;
 use super::slot::Slot;
 use super::table::{Hasher, Table};
 use super::terms::Terms;
@@ -34,6 +35,7 @@ pub(crate) struct Shard {
     pub closed: bool,
     pub allowed: u64,
     pub refused: u64,
+    pub refusals: Refusals,
     /// The last window of the limit's own calendar that was worked out.
     window: Window,
 }
@@ -50,6 +52,7 @@ impl Book {
                 closed: false,
                 allowed: 0,
                 refused: 0,
+                refusals: Refusals::default(),
                 window: Window::default(),
             }))
         };

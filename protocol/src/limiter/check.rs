@@ -97,6 +97,9 @@ impl<'a> Locked<'a> {
             decision.refusal = decision.refusal.max(refusal);
             shard.allowed += u64::from(is_allowed);
             shard.refused += u64::from(refusal.is_some());
+            if let Some(reason) = refusal {
+                shard.refusals.note(row.hash, &row.key, reason, now.time);
+            }
         }
         if !is_allowed {
             let mut refusing = decision.limits.iter().filter(|status| status.refusal.is_some());

@@ -50,7 +50,7 @@ pub struct Counts {
 }
 
 impl Limiter {
-    fn view(&self, mut slot: Slot, terms: &Terms, now: Time) -> Holding {
+    pub(super) fn view(&self, mut slot: Slot, terms: &Terms, now: Time) -> Holding {
         if terms.is_rate() {
             slot.refill(terms, now);
         }

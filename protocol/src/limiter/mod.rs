@@ -7,8 +7,10 @@ mod counter;
 pub(crate) mod demand;
 pub(crate) mod directory;
 pub(crate) mod evict;
+mod foresee;
 mod inspect;
 mod judge;
+mod refusals;
 pub(crate) mod reshape;
 pub(crate) mod slot;
 pub(crate) mod stored;
@@ -20,8 +22,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwap;
 pub use bucket::Gift;
+pub use foresee::{Outlook, Prospect};
 pub use inspect::{Counts, Holding, LoanView};
 use parking_lot::Mutex;
+pub use refusals::RecentRefusal;
 pub use slot::Account;
 
 use self::check::{Attempt, Outcome};

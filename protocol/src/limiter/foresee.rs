@@ -1,0 +1,74 @@
+//! What a request would meet at this node: the check's own judgement, passed on a copy of each key.
+
+use super::book::window_number;
+use super::directory::{Row, Rows};
+use super::judge::Verdict;
+use super::{Holding, Limiter, RecentRefusal};
+use crate::request::{Invalid, Refusal, Request};
+use crate::{LimitId, Now, Span};
+
+/// How one limit would take a request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prospect {
+    pub limit: LimitId,
+    pub holding: Holding,
+    pub outlook: Outlook,
+    pub retry_after: Option<Span>,
+    pub refusals: Vec<RecentRefusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    Fits,
+    /// It fits only in the emergency allowance.
+    Emergency,
+    /// It is refused for this reason, unless a peer makes up what is lacking.
+    Short(Refusal),
+    Refused(Refusal),
+}
+
+impl Limiter {
+    /// One prospect for each limit that applies. It charges nothing, starts no key and counts as no demand.
+    pub fn foresee(&self, now: Now, request: &Request<'_>) -> Result<Vec<Prospect>, Invalid> {
+        let directory = self.directory.load();
+        let mut rows = Rows::new();
+        directory.find_rows(request, &mut rows)?;
+        Ok(rows.iter().map(|row| self.prospect(now, row)).collect())
+    }
+
+    fn prospect(&self, now: Now, row: &Row<'_>) -> Prospect {
+        let book = row.book;
+        let mut shard = book.lock(book.shard_of(row.hash));
+        let window = shard.window_at(&row.key, now.wall_ms);
+        let (number, terms) = (window_number(window), &shard.terms);
+        let place = shard.table.find(row.hash, &row.key, number);
+        let mut slot = match place {
+            Some(place) => shard.table.slots[place].clone(),
+            None => terms.fresh(row.key.clone(), number, now.time),
+        };
+        if terms.is_rate() {
+            slot.refill(terms, now.time);
+        }
+        let verdict = match place {
+            _ if shard.closed => Verdict::Refused(Refusal::ShareUnreachable),
+            None if book.live_keys() >= row.limit.max_keys => Verdict::Refused(Refusal::TooManyKeys),
+            None if !terms.is_rate() && book.forgotten.lock().contains(number) => {
+                Verdict::Refused(Refusal::ShareUnreachable)
+            }
+            _ => slot.judge(terms, row, self.has_lease(now.time)),
+        };
+        let (outlook, refusal) = match verdict {
+            Verdict::Fits => (Outlook::Fits, None),
+            Verdict::Emergency => (Outlook::Emergency, None),
+            Verdict::Short => (Outlook::Short(slot.shortage(terms, row.need)), Some(slot.shortage(terms, row.need))),
+            Verdict::Refused(refusal) => (Outlook::Refused(refusal), Some(refusal)),
+        };
+        Prospect {
+            limit: book.id,
+            outlook,
+            retry_after: refusal.and_then(|_| slot.status(terms, row, window, now, refusal).reset),
+            refusals: shard.refusals.recent(Some(row.hash), now.time).collect(),
+            holding: self.view(slot, terms, now.time),
+        }
+    }
+}
