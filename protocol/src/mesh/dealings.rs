@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::message::KeyStanding;
 use crate::limiter::{Account, Gift};
 use crate::units::Tokens;
-use crate::{NodeId, Time};
+use crate::{NodeId, Span, Time};
+
+/// However busy a key is, checks and reports have it looked at no more often than this.
+const LEAST_INTERVAL: Span = Span::from_millis(15);
 
 #[derive(Debug, Default)]
 pub(super) struct Dealing {
@@ -14,9 +17,11 @@ pub(super) struct Dealing {
     /// Tokens asked for each second, smoothed.
     pub demand: f64,
     pub last_asked: Option<Time>,
+    pub last_refused: Option<Time>,
     /// When anyone last had demand for the key, or its capacity last moved.
     pub last_busy: Time,
     pub last_moved: Time,
+    pub last_given: Option<Time>,
     pub refusal: Option<StandingRefusal>,
     /// The last report sent.
     pub told: Option<(Time, KeyStanding)>,
@@ -69,6 +74,12 @@ impl Dealings {
             self.agenda.insert((at, account));
         }
         dealing
+    }
+
+    /// As [`wake`](Self::wake), but no sooner than `LEAST_INTERVAL` after the last look.
+    pub fn wake_soon(&mut self, account: Account, now: Time) -> &mut Dealing {
+        let stepped = self.get(&account).and_then(|dealing| dealing.stepped);
+        self.wake(account, stepped.map_or(now, |stepped| now.max(stepped + LEAST_INTERVAL)))
     }
 
     pub fn wake_all(&mut self, at: Time) {

@@ -13,6 +13,9 @@ use crate::{NodeId, Span, Time};
 /// A node with demand reports at least this often, so one that has been silent for three times as long has none.
 pub(super) const REFRESH: Span = Span::from_secs(2);
 
+/// Nodes closer than this trade no more eagerly, or they would fill their link with reports.
+const LEAST_ROUND_TRIP: Span = Span::from_millis(50);
+
 /// The sizes and times that a key's trade is scaled by. Stock has no rate.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Scale {
@@ -32,9 +35,12 @@ pub(super) struct Party {
     pub own: f64,
     pub balance: f64,
     pub spent: f64,
+    /// How much of `spent` is only a guess from its demand.
+    pub drained: f64,
     pub rate: f64,
     pub demand: f64,
     pub claim: Option<Claim>,
+    pub is_refusing: bool,
     /// False while its figures are only those of a key without state.
     pub has_reported: bool,
 }
@@ -45,6 +51,8 @@ pub(super) struct Market {
     pub parties: Vec<Party>,
     /// What all other nodes have spent, reachable or not.
     pub spent_elsewhere: f64,
+    /// Whether every member is among the parties.
+    pub is_whole: bool,
 }
 
 pub(super) fn fraction(parts: Parts) -> f64 {
@@ -74,15 +82,17 @@ impl Scale {
     }
 
     pub fn party(&self, id: NodeId, own: Parts, standing: KeyStanding, has_reported: bool) -> Party {
-        let KeyStanding { balance, spent, rate, demand, claim } = standing;
+        let KeyStanding { balance, spent, rate, demand, claim, is_refusing } = standing;
         Party {
             id,
             own: fraction(own),
             balance,
             spent,
+            drained: 0.0,
             rate: fraction(rate) * self.rate,
             demand: demand.into(),
             claim,
+            is_refusing,
             has_reported,
         }
     }
@@ -95,23 +105,28 @@ impl Party {
 }
 
 impl Market {
-    /// The tokens that peers would still have by the time that they heard a claim. While capacity
-    /// `is_moving`, what no report accounts for is taken to be full and on its way.
+    /// A node that turns requests away would spend its few tokens itself; waiting for them serves no more.
+    fn is_dry(&self, party: &Party) -> bool {
+        let claimed = party.claim.map_or(0.0, |claim| claim.tokens);
+        party.is_refusing
+            && party.demand > 0.0
+            && !self.scale.is_stock
+            && party.balance.max(claimed) < self.scale.little()
+    }
+
+    /// The tokens that peers may have for a waiter here. What no report accounts for is taken to be full
+    /// and on its way; if some node is out of reach, only while capacity `is_moving`.
     pub fn spare(&self, is_moving: bool) -> f64 {
-        let kept = |party: &Party| match party.claim {
-            None if !self.scale.is_stock => {
-                (party.balance - (party.demand - party.rate).max(0.0) * self.scale.round_trip).max(0.0)
-            }
-            _ => party.balance,
-        };
+        let held =
+            self.parties[1..].iter().filter(|party| !self.is_dry(party)).map(|party| party.balance + party.drained);
         let unseen: f64 = self.parties.iter().map(|party| party.own * self.scale.size - party.capacity()).sum();
-        self.parties[1..].iter().map(kept).sum::<f64>() + if is_moving { unseen.max(0.0) } else { 0.0 }
+        held.sum::<f64>() + if is_moving || self.is_whole { unseen.max(0.0) } else { 0.0 }
     }
 
     /// Tokens a second by which [`spare`](Self::spare) grows.
     pub fn growth(&self) -> f64 {
         let net = |party: &Party| if party.claim.is_some() { party.rate } else { (party.rate - party.demand).max(0.0) };
-        self.parties[1..].iter().filter(|party| party.spent > 0.0).map(net).sum()
+        self.parties[1..].iter().filter(|party| party.spent > 0.0 && !self.is_dry(party)).map(net).sum()
     }
 }
 
@@ -132,8 +147,7 @@ impl Mesh {
             .values()
             .filter(|peer| peer.is_reachable(now))
             .map(Peer::round_trip)
-            .max()
-            .unwrap_or_default()
+            .fold(LEAST_ROUND_TRIP, Span::max)
             .as_secs_f64();
         if !terms.is_rate() {
             return Scale { size: slot.stock(terms).approximately(), rate: 0.0, is_stock: true, round_trip };
@@ -156,16 +170,26 @@ impl Mesh {
         me: KeyStanding,
         now: Time,
     ) -> Market {
-        let mut market =
-            Market { scale, parties: vec![scale.party(self.id, terms.own, me, true)], spent_elsewhere: 0.0 };
+        let mut market = Market {
+            scale,
+            parties: vec![scale.party(self.id, terms.own, me, true)],
+            spent_elsewhere: 0.0,
+            is_whole: true,
+        };
         let can_trade = !self.flags.leaving && !terms.frozen && (!terms.needs_lease() || self.limiter.has_lease(now));
         for peer in self.peers.values() {
             let cover = if terms.active.mode == Mode::Stop { self.charter.cover_held_by(peer.id) } else { 0 };
             let own = self.charter.members.get(&peer.id).map_or(0, |member| member.base) + cover;
             let view = dealing.views.iter().find(|view| view.peer == peer.id);
+            let mut drained = 0.0;
             let standing = match view {
                 Some(view) => {
-                    let mut standing = scale.project(view.standing, now - view.heard + peer.round_trip().scaled(1, 2));
+                    let age = now - view.heard + peer.round_trip().scaled(1, 2);
+                    let mut standing = scale.project(view.standing, age);
+                    // Smoothed demand is no proof that a token is gone, unless the peer is refusing.
+                    if !standing.is_refusing || view.standing.balance >= scale.little() {
+                        drained = (view.standing.balance - standing.balance).max(0.0);
+                    }
                     for (_, gift) in &view.on_the_way {
                         let tokens = gift.tokens.approximately();
                         standing.balance += tokens;
@@ -185,9 +209,11 @@ impl Mesh {
                     }
                 }
             };
-            market.spent_elsewhere += standing.spent;
+            market.spent_elsewhere += standing.spent - drained;
             if can_trade && self.can_trade_with(peer, terms, now) {
-                market.parties.push(scale.party(peer.id, own, standing, view.is_some()));
+                market.parties.push(Party { drained, ..scale.party(peer.id, own, standing, view.is_some()) });
+            } else {
+                market.is_whole = false;
             }
         }
         market

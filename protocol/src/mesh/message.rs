@@ -170,6 +170,8 @@ pub struct KeyStanding {
     /// Tokens asked for each second, refused ones included.
     pub demand: f32,
     pub claim: Option<Claim>,
+    /// It has lately refused a request, so it has a use for the little that it holds.
+    pub is_refusing: bool,
 }
 
 /// Tokens that a node needs in one piece, and that its own refill will not soon bring.

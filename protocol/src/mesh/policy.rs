@@ -10,6 +10,9 @@ const RESERVE: f64 = 0.6;
 /// A node is sent tokens once it holds less than this much of its target.
 const LOW_WATER: f64 = 0.6;
 
+/// A node is sent empty capacity once it has less than this much of its part of all the room.
+const LOW_ROOM: f64 = 0.4;
+
 /// Rate earns nothing while it is in flight, so a node with room keeps an excess smaller than this
 /// part of the whole rate, and passes on the tokens instead.
 const RATE_SLACK: f64 = 0.2;
@@ -35,18 +38,28 @@ impl Scale {
         (self.fill_time() / 16.0).clamp(0.025, 1.0)
     }
 
+    /// Too few tokens to be worth taking from a node that has demand of its own.
+    pub fn little(&self) -> f64 {
+        self.size / 16.0
+    }
+
     /// Less than this is a rounding error.
     pub fn trifle(&self) -> f64 {
         self.size * 1e-12
     }
 }
 
-/// One plan for each party; the first, for this node, is empty.
-pub(super) fn plan(market: &Market) -> Vec<Plan> {
+/// One plan for each party; the first, for this node, is empty. A node that has `just_given` meets only
+/// debts and claims, so that views which disagree cannot bounce a share to and fro at the speed of the link.
+pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
     let mut plans = vec![Plan::default(); market.parties.len()];
     let claimants = rank_claimants(&market.parties);
     let weights = weights(&market.parties);
-    share_tokens(market, &claimants, &weights, &mut plans);
+    let (floors, left) = meet_claims(market, &claimants, &mut plans);
+    if just_given {
+        return plans;
+    }
+    share_tokens(market, &floors, left, &weights, &mut plans);
     if !market.scale.is_stock {
         let floors = share_capacity(market, &claimants, &weights, &mut plans);
         share_rate(market, &floors, &mut plans);
@@ -78,7 +91,8 @@ fn my_part(gaps: &[f64], place: usize) -> f64 {
     if gaps[0] < 0.0 && gaps[place] > 0.0 { -gaps[0] * gaps[place] / lacking.max(spare) } else { 0.0 }
 }
 
-fn share_tokens(market: &Market, claimants: &[(usize, f64)], weights: &[f64], plans: &mut [Plan]) {
+/// Gives the tokens that each claimant is due, and how many are left.
+fn meet_claims(market: &Market, claimants: &[(usize, f64)], plans: &mut [Plan]) -> (Vec<f64>, f64) {
     let (scale, parties) = (market.scale, &market.parties);
     let mut left: f64 = parties.iter().map(|party| party.balance.max(0.0)).sum();
     let mut floors = vec![0.0; parties.len()];
@@ -105,6 +119,13 @@ fn share_tokens(market: &Market, claimants: &[(usize, f64)], weights: &[f64], pl
         mine -= gift.min(mine);
     }
     plans[0].tokens = 0.0;
+    (floors, left)
+}
+
+fn share_tokens(market: &Market, floors: &[f64], left: f64, weights: &[f64], plans: &mut [Plan]) {
+    let (scale, parties) = (market.scale, &market.parties);
+    let my_claim = parties[0].claim.map_or(0.0, |claim| claim.tokens);
+    let mut mine = (parties[0].balance - my_claim - plans.iter().map(|plan| plan.tokens).sum::<f64>()).max(0.0);
     let targets: Vec<f64> = floors.iter().zip(weights).map(|(floor, weight)| floor + left * weight).collect();
     let gaps: Vec<f64> = targets.iter().zip(parties).map(|(target, party)| target - party.balance).collect();
     // A node without demand is topped up only from tokens beyond this node's own full share.
@@ -154,8 +175,8 @@ fn share_capacity(market: &Market, claimants: &[(usize, f64)], weights: &[f64], 
     let gaps: Vec<f64> = (0..parties.len()).map(|place| all_room * weights[place] - room(place)).collect();
     for (place, party) in parties.iter().enumerate().skip(1) {
         let more = my_part(&gaps, place).min(mine);
-        if party.demand > 0.0
-            && party.capacity() + plans[place].tokens < 0.25 * left * weights[place]
+        if (party.demand > 0.0 || party.rate > 0.0)
+            && party.spent < LOW_ROOM * all_room * weights[place]
             && more > scale.size / 64.0
         {
             plans[place].room += more;
@@ -170,9 +191,9 @@ fn share_rate(market: &Market, floors: &[f64], plans: &mut [Plan]) {
     let (scale, parties) = (market.scale, &market.parties);
     let whole: f64 = parties.iter().map(|party| party.own * scale.rate).sum();
     let want = |(party, floor): (&Party, &f64)| match party.claim {
-        Some(_) if *floor > 0.0 => whole,
-        Some(_) => 0.0,
-        None => party.demand,
+        Some(_) if *floor == 0.0 => 0.0,
+        Some(claim) if party.balance < claim.tokens => whole,
+        _ => party.demand,
     };
     let wants: Vec<f64> = parties.iter().zip(floors).map(want).collect();
     let mut targets = fair_shares(whole, &wants);
@@ -186,9 +207,12 @@ fn share_rate(market: &Market, floors: &[f64], plans: &mut [Plan]) {
     let would_overflow = (me.rate - wants[0]) * (scale.round_trip / 2.0 + 2.0 * scale.interval()) > room_left;
     for (place, party) in parties.iter().enumerate().skip(1) {
         let part = my_part(&gaps, place);
-        let is_starved = party.balance < party.demand * scale.round_trip && party.rate < 0.85 * targets[place];
+        let is_short = party.balance < party.demand * scale.round_trip && party.rate < 0.85 * targets[place];
+        // A rate that roughly matches this node's demand stays: the next wobble of demand would call it back.
+        let is_matched = (0.25 * me.rate..=me.rate).contains(&wants[0]);
+        let is_starved = is_short && (party.rate < party.own * scale.rate || !is_matched);
         let least = match () {
-            _ if floors[place] > 0.0 && wants[0] == 0.0 => 0.0,
+            _ if wants[place] >= whole && wants[0] == 0.0 => 0.0,
             _ if would_overflow => 0.005,
             _ if is_starved => 0.03,
             _ => RATE_SLACK,

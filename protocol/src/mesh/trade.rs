@@ -9,6 +9,7 @@ use super::market::{Market, REFRESH, Scale};
 use super::message::{Claim, KeyStanding, Report};
 use super::policy::{self, Plan};
 use super::waiters::Line;
+use crate::limit::Quantity;
 use crate::limiter::demand::MAX_TRADED_KEYS;
 use crate::limiter::slot::Slot;
 use crate::limiter::terms::Terms;
@@ -18,9 +19,6 @@ use crate::{NodeId, Now, Span, Time};
 
 /// Keys looked at in one poll, so that leases and heartbeats are never held up for long.
 const STEPS_AT_A_TIME: usize = 2_048;
-
-/// However busy a key is, checks have it looked at no more often than this.
-const LEAST_INTERVAL: Span = Span::from_millis(15);
 
 /// How often a key is looked at when nothing is happening to it.
 const QUIET_INTERVAL: Span = Span::from_secs(30);
@@ -63,7 +61,7 @@ impl Mesh {
         }
         let peer = &self.peers[&from];
         let acknowledged = if book.terms().is_rate() { peer.loans.first } else { peer.ledger.first };
-        let dealing = self.dealings.wake(account, now.time);
+        let dealing = self.dealings.wake_soon(account, now.time);
         let earlier = dealing.views.extract_if(.., |view| view.peer == from).next();
         let capacity = |standing: &KeyStanding| standing.balance + standing.spent;
         if earlier.as_ref().is_none_or(|view| (capacity(&view.standing) - capacity(&standing)).abs() > 1e-6) {
@@ -79,10 +77,7 @@ impl Mesh {
 
     pub(super) fn trade(&mut self, now: Now) {
         let inbox = std::mem::take(&mut *self.limiter.inbox.lock());
-        for account in inbox.flagged {
-            let stepped = self.dealings.get(&account).and_then(|dealing| dealing.stepped);
-            self.dealings.wake(account, stepped.map_or(now.time, |stepped| now.time.max(stepped + LEAST_INTERVAL)));
-        }
+        inbox.flagged.into_iter().for_each(|account| _ = self.dealings.wake_soon(account, now.time));
         inbox.waiters.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
         self.expire_waiters(now, now.time);
         for _ in 0..STEPS_AT_A_TIME {
@@ -111,6 +106,10 @@ impl Mesh {
             dealing.views.iter_mut().for_each(|view| view.on_the_way.clear());
             dealing.told = None;
         }
+        if line.is_none() && dealing.refusal.is_some() && dealing.last_asked == Some(now.time) {
+            dealing.last_refused = Some(now.time);
+        }
+        dealing.last_refused.take_if(|last| now.time - *last > seconds(scale.memory()));
         let claim = claim(slot, terms, dealing, line, scale);
         let mut me = standing(slot, terms, dealing, claim);
         let mut market = self.survey(slot, terms, dealing, scale, me, now.time);
@@ -123,7 +122,8 @@ impl Mesh {
         let is_idle = now.time - dealing.last_busy >= linger;
         let mut sent = self.return_unwanted(now.time, slot, terms, is_idle && is_full);
         if sent.is_empty() && !(is_idle && is_full) && market.parties.len() > 1 {
-            sent = self.carry_out(slot, terms, &market, policy::plan(&market));
+            let just_given = dealing.last_given.is_some_and(|given| now.time - given < seconds(0.5 * scale.round_trip));
+            sent = self.carry_out(slot, terms, &market, policy::plan(&market, just_given));
         }
         if !sent.is_empty() {
             note_sent(dealing, sent, now.time);
@@ -142,7 +142,7 @@ impl Mesh {
                 false => Tokens::about(market.spent_elsewhere),
             });
         }
-        if is_idle && slot.loans().is_empty() && !slot.is_indebted(terms) {
+        if is_idle && slot.loans().is_empty() && (!slot.is_indebted(terms) || is_long_over(slot, terms, now)) {
             self.limiter.end_signal(slot, terms);
             return Finding { next: None, obtainable };
         }
@@ -233,13 +233,9 @@ impl Mesh {
     fn report(&mut self, now: Time, account: Account, dealing: &mut Dealing, market: &Market, me: KeyStanding) {
         let scale = market.scale;
         let is_wanted = me.demand > 0.0 || me.claim.is_some() || me.balance < 0.0;
+        let (is_waiting, patience) = (me.claim.is_some_and(|claim| claim.is_waiting), seconds(2.0 * scale.round_trip));
         let is_news = dealing.told.is_none_or(|(at, told)| {
-            let is_due = now - at
-                >= if me.claim.is_some_and(|claim| claim.is_waiting) {
-                    seconds(2.0 * scale.round_trip + 0.05)
-                } else {
-                    REFRESH
-                };
+            let is_due = now - at >= if is_waiting { patience } else { REFRESH };
             (is_wanted && is_due) || differs(scale, scale.project(told, now - at), me)
         });
         let is_first = dealing.told.is_none() && dealing.reply_to.is_empty();
@@ -251,11 +247,18 @@ impl Mesh {
             self.peers.values_mut().filter(|peer| peer.is_reachable(now) && (is_news || reply_to.contains(&peer.id)))
         {
             let view = dealing.views.iter().find(|view| view.peer == peer.id);
-            let is_stale = view.is_none_or(|view| now - view.heard > REFRESH.scaled(2, 1));
+            let is_stale =
+                view.is_none_or(|view| now - view.heard > if is_waiting { patience } else { REFRESH.scaled(2, 1) });
             let wants_reply = is_news && (is_wanted || is_first) && is_stale && !reply_to.contains(&peer.id);
             peer.reports.push(Report { account: account.clone(), standing: me, wants_reply });
         }
     }
+}
+
+/// Whether the slot's window ended a whole window ago, so that its debts no longer matter.
+fn is_long_over(slot: &Slot, terms: &Terms, now: Now) -> bool {
+    let Quantity::Budget { calendar, .. } = terms.active.quantity_for(&slot.key) else { return false };
+    i64::from(slot.window) + 1 < calendar.window_at(now.wall_ms).number
 }
 
 /// This node's claim, unless its own refill is as quick as a loan.
@@ -268,8 +271,15 @@ fn claim(slot: &Slot, terms: &Terms, dealing: &Dealing, line: Option<Line>, scal
     let claim = Claim { tokens: need.approximately().min(scale.size), is_waiting, since_ms };
     let earned_soon = terms.is_rate()
         && need <= slot.capacity(terms)
-        && need <= terms.rule(slot).earned(slot.held(terms).rate, seconds(scale.round_trip));
-    (!earned_soon).then_some(claim)
+        && need <= terms.rule(slot).earned(terms.own, seconds(scale.round_trip));
+    // Among busy nodes, small refusals are plain demand.
+    let is_contested = || dealing.views.iter().any(|view| view.standing.demand > 0.0);
+    let is_routine = !is_waiting
+        && terms.is_rate()
+        && claim.tokens < scale.little()
+        && need <= slot.capacity(terms)
+        && is_contested();
+    (!earned_soon && !is_routine).then_some(claim)
 }
 
 fn standing(slot: &Slot, terms: &Terms, dealing: &Dealing, claim: Option<Claim>) -> KeyStanding {
@@ -280,11 +290,12 @@ fn standing(slot: &Slot, terms: &Terms, dealing: &Dealing, claim: Option<Claim>)
         rate,
         demand: dealing.demand as f32,
         claim,
+        is_refusing: dealing.last_refused.is_some(),
     }
 }
 
 fn note_sent(dealing: &mut Dealing, sent: Vec<Sent>, now: Time) {
-    dealing.last_moved = now;
+    (dealing.last_moved, dealing.last_given) = (now, Some(now));
     for (to, number, gift) in sent {
         if let Some(view) = dealing.views.iter_mut().find(|view| view.peer == to) {
             view.on_the_way.push((number, gift));
@@ -303,9 +314,9 @@ fn differs(scale: Scale, expected: KeyStanding, actual: KeyStanding) -> bool {
     };
     // Past the whole rate, more demand changes nothing.
     let demand_gap = (demand.min(scale.rate) - old_demand.min(scale.rate)).abs();
-    expected.claim != actual.claim
-        || expected.rate != actual.rate
-        || (capacity(expected) - capacity(actual)).abs() > 1e3 * scale.trifle()
+    (expected.claim, expected.is_refusing) != (actual.claim, actual.is_refusing)
+        || expected.rate.abs_diff(actual.rate) > WHOLE / 50
+        || (!scale.is_stock && (capacity(expected) - capacity(actual)).abs() > scale.size / 32.0)
         || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
         || (demand > 0.0) != (old_demand > 0.0)
         || demand_gap > 0.05 * scale.rate + 0.15 * old_demand.min(scale.rate)
