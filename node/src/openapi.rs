@@ -26,6 +26,8 @@ fn parts(port: Port) -> Vec<Document> {
         ],
         Port::Admin => vec![
             crate::inspect::AdminApi::openapi(),
+            crate::metrics::AdminApi::openapi(),
+            crate::catalog::backlog::AdminApi::openapi(),
             crate::catalog::api::AdminApi::openapi(),
             crate::meter::AdminApi::openapi(),
             crate::meter::SharedApi::openapi(),

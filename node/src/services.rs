@@ -40,14 +40,17 @@ pub(crate) fn founding_catalog(config: &Config) -> anyhow::Result<CatalogChange>
 pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
     let access = Access::start(node)?;
     let public = http::checks::routes(node);
+    let (editor, catalog) = crate::catalog::start(node)?;
     let admin = crate::inspect::routes(node)
         // For `quotamesh check`, which knows only the admin port.
         .merge(http::checks::routes(node))
         .merge(crate::membership::api::routes(node))
-        .merge(crate::catalog::start(node)?)
+        .merge(catalog)
+        .merge(crate::dashboard::routes())
         .merge(crate::backup::routes(node));
     let (meter, meter_public, meter_admin) = crate::meter::start(node)?;
-    let (public, admin) = (public.merge(meter_public), admin.merge(meter_admin));
+    let metrics = crate::metrics::routes(crate::metrics::Sources { node: node.clone(), editor, meter: meter.clone() });
+    let (public, admin) = (public.merge(meter_public), admin.merge(meter_admin).merge(metrics));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
     Ok(Routes { public, admin, access, meter, ports: Ports::prepare(node)? })

@@ -2,6 +2,7 @@
 
 pub(crate) mod api;
 mod audit;
+pub(crate) mod backlog;
 mod editing;
 mod leader;
 pub(crate) mod limits_file;
@@ -40,7 +41,7 @@ struct Turns {
 }
 
 /// Starts the catalog's tasks, and gives its admin routes.
-pub(crate) fn start(node: &Node) -> anyhow::Result<Router> {
+pub(crate) fn start(node: &Node) -> anyhow::Result<(Editor, Router)> {
     let seed = getrandom::u64().context("the system gave no random bytes")?;
     let catalog = Catalog::open(node.disk(), node.journal().clone(), node.id(), seed).context("the stored catalog")?;
     let editor = Editor { node: node.clone(), catalog: Arc::new(Mutex::new(catalog)), turns: Arc::default() };
@@ -50,11 +51,12 @@ pub(crate) fn start(node: &Node) -> anyhow::Result<Router> {
     node.spawn(editor.clone().keep_activating());
     node.spawn(editor.clone().keep_expiring());
     node.spawn(editor.clone().follow_limits_file());
-    Ok(api::routes(editor))
+    let backlog = Router::new().route("/debug/changes", axum::routing::get(backlog::show)).with_state(editor.clone());
+    Ok((editor.clone(), api::routes(editor).merge(backlog)))
 }
 
 /// Runs work that grows with the catalog away from the threads that answer checks.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(crate) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),

@@ -63,10 +63,15 @@ The limit is global, so another region refuses too:
 
     curl -i {login} http://{ap_http}/v1/check
 
-See the mesh, and watch a region's share follow the traffic:
+Move the traffic, cut off a region or stop the leader on the dashboard:
+
+    http://{eu_admin}/
+
+See the mesh, watch a region's share follow the traffic, and ask why a request is refused:
 
     quotamesh status --admin http://{eu_admin}
     quotamesh ledger --admin http://{eu_admin} --limit {LIMIT}
+    quotamesh explain --admin http://{eu_admin} login user=ada
 
 The tenant {TENANT} may make 500 requests a second. It is making {rate}, mostly in one region,
 and moves every 10 s. Ctrl-C stops the demo and removes its data.

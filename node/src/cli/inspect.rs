@@ -97,11 +97,15 @@ impl Status {
     }
 }
 
-fn share_row(share: &Share) -> Vec<String> {
+pub(super) fn loans_text(share: &Share) -> String {
     let loans = share.loans.iter().map(|loan| {
         let way = if loan.direction == "lent" { "to" } else { "from" };
         format!("{:.1}/s {way} {}", loan.rate, loan.peer)
     });
+    loans.collect::<Vec<_>>().join(", ")
+}
+
+fn share_row(share: &Share) -> Vec<String> {
     vec![
         share.limit.clone(),
         share.key.clone(),
@@ -109,7 +113,7 @@ fn share_row(share: &Share) -> Vec<String> {
         format!("{:.1}", share.burst),
         format!("{:.1}{}", share.balance, if share.usable { "" } else { " (blocked)" }),
         share.used.to_string(),
-        loans.collect::<Vec<_>>().join(", "),
+        loans_text(share),
     ]
 }
 

@@ -4,6 +4,7 @@ mod audit;
 mod backup;
 pub mod client;
 mod demo;
+mod explain;
 mod export;
 mod increases;
 mod inspect;
@@ -36,6 +37,8 @@ enum Command {
     Status(inspect::Status),
     /// Show a node's lease, shares, loans and transfers
     Ledger(inspect::ShowLedger),
+    /// Say what every node would do with a request, and why; it spends nothing
+    Explain(explain::Explain),
     /// Charge a resource's limits once; it fails if they refuse
     Check(inspect::Check),
     /// List, drain and retire the members of the mesh
@@ -73,6 +76,7 @@ impl Command {
             Command::Run(command) => command.execute().await,
             Command::Status(command) => command.execute().await,
             Command::Ledger(command) => command.execute().await,
+            Command::Explain(command) => command.execute().await,
             Command::Check(command) => command.execute().await,
             Command::Member(command) => command.execute().await,
             Command::Backup(command) => command.execute().await,

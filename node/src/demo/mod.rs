@@ -1,20 +1,24 @@
 //! Three real nodes in one process, a relay's round trips apart, with sample limits and traffic.
 
+mod controls;
 mod relay;
 pub mod traffic;
 
+use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
+pub(crate) use controls::InDemo;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 pub use relay::Relay;
 use tempfile::TempDir;
 
-use self::traffic::{Tally, Traffic};
+use self::traffic::{Sample, Tally, Traffic};
 use crate::store::write_private;
 use crate::{Addresses, Config, Node, Running};
 
@@ -33,6 +37,8 @@ pub struct Demo {
     regions: Vec<Region>,
     traffic: Mutex<Traffic>,
     tallies: Mutex<[Tally; 3]>,
+    history: Mutex<VecDeque<Sample>>,
+    has_ended: AtomicBool,
     directory: TempDir,
 }
 
@@ -96,14 +102,22 @@ impl Demo {
             node: Mutex::default(),
         };
         let regions = configs.into_iter().map(region).collect();
-        Ok(Demo { relay, regions, traffic: Mutex::default(), tallies: Mutex::default(), directory })
+        Ok(Demo {
+            relay,
+            regions,
+            traffic: Mutex::default(),
+            tallies: Mutex::default(),
+            history: Mutex::default(),
+            has_ended: false.into(),
+            directory,
+        })
     }
 
-    /// Does nothing if the region's node is running.
+    /// Does nothing if the region's node is running, or the demo has ended.
     pub async fn start_node(self: &Arc<Self>, region: usize) -> anyhow::Result<()> {
         let region = &self.regions[region];
         let mut slot = region.running.lock().await;
-        if slot.is_none() {
+        if slot.is_none() && !self.has_ended.load(Ordering::Acquire) {
             let mut started = Node::start(region.config.clone()).await;
             // Just after a stop, a request in flight may still hold the data directory open.
             for _ in 1..START_ATTEMPTS {
@@ -113,6 +127,7 @@ impl Demo {
                 }
             }
             let running = slot.insert(started?);
+            controls::add_to(&mut running.routes, self);
             *region.node.lock() = Some(running.node.clone());
             running.listen().await?;
         }
@@ -132,6 +147,7 @@ impl Demo {
 
     /// Stops every node, and gives the first reason for which one had failed.
     pub async fn stop(&self) -> anyhow::Result<()> {
+        self.has_ended.store(true, Ordering::Release);
         let stopped = join_all((0..REGIONS.len()).map(|region| self.stop_node(region))).await;
         let _ = std::fs::remove_dir_all(&self.directory);
         stopped.into_iter().collect()

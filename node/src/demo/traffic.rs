@@ -14,6 +14,10 @@ const TICK: Duration = Duration::from_millis(20);
 const MOVE_EVERY: Duration = Duration::from_secs(10);
 /// Of every ten requests, one goes to each of the two quiet regions.
 const ROUND: u64 = 10;
+const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+const SAMPLES_KEPT: usize = 61;
+/// What each organisation has spent of its budget when the demo begins; the first is past a soft threshold.
+const SPENT: [(&str, u64); 3] = [(TENANT, 840_000), ("globex", 465_000), ("initech", 120_000)];
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Traffic {
@@ -31,6 +35,14 @@ pub struct Tally {
     pub refused: u64,
 }
 
+/// The tallies at one moment.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Sample {
+    /// Since the traffic began.
+    pub seconds: f64,
+    pub regions: [Tally; 3],
+}
+
 impl Default for Traffic {
     /// Nine tenths of the limit: far more than one region's third.
     fn default() -> Traffic {
@@ -44,8 +56,18 @@ impl Demo {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         let (mut owed, mut sent, mut moved) = (0.0, 0, Instant::now());
+        let (began, mut next_sample) = (moved, moved);
+        self.spend_budgets();
         loop {
             ticks.tick().await;
+            if Instant::now() >= next_sample {
+                next_sample = Instant::now() + SAMPLE_EVERY - TICK / 2;
+                let mut history = self.history.lock();
+                history.push_back(Sample { seconds: began.elapsed().as_secs_f64(), regions: self.tallies() });
+                if history.len() > SAMPLES_KEPT {
+                    history.pop_front();
+                }
+            }
             if moved.elapsed() >= MOVE_EVERY {
                 moved = Instant::now();
                 let mut traffic = self.traffic.lock();
@@ -58,6 +80,13 @@ impl Demo {
                 self.send_one((traffic.busy + away) % REGIONS.len());
                 (owed, sent) = (owed - 1.0, sent + 1);
             }
+        }
+    }
+
+    fn spend_budgets(&self) {
+        for (node, (org, spent)) in self.nodes().iter().flat_map(|node| SPENT.map(|spent| (node, spent))) {
+            let charge = Charge { resource: "tokens", labels: &[("org", org)], amount: spent / REGIONS.len() as u64 };
+            drop(node.check(&Request { charges: &[charge], ..Request::default() }));
         }
     }
 

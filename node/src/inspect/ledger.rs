@@ -134,7 +134,7 @@ fn burst(quantity: &Quantity, parts: Parts) -> f64 {
     tokens(Tokens::share_of(quantity.size(), parts))
 }
 
-fn on_the_wall(now: Now, time: Time) -> String {
+pub(super) fn on_the_wall(now: Now, time: Time) -> String {
     let ahead_ms = ((time - now.time).0 / 1_000) as i64 - ((now.time - time).0 / 1_000) as i64;
     Timestamp::from_millisecond(now.wall_ms.saturating_add(ahead_ms)).unwrap_or(Timestamp::MAX).to_string()
 }
@@ -165,7 +165,13 @@ impl Filter {
 }
 
 impl Share {
-    fn of(charter: &Charter, active: &ActiveLimit, holding: Holding, lease: Option<Lease>, now: Now) -> Share {
+    pub(super) fn of(
+        charter: &Charter,
+        active: &ActiveLimit,
+        holding: Holding,
+        lease: Option<Lease>,
+        now: Now,
+    ) -> Share {
         let quantity = &holding.quantity;
         let loan = |loan: &LoanView| Loan {
             peer: name_of(charter, loan.peer),
@@ -192,7 +198,7 @@ impl Share {
 }
 
 impl Transfer {
-    fn of(charter: &Charter, active: &ActiveLimit, view: &TransferView) -> Transfer {
+    pub(super) fn of(charter: &Charter, active: &ActiveLimit, view: &TransferView) -> Transfer {
         let quantity = active.quantity_for(&view.key);
         Transfer {
             peer: name_of(charter, view.peer),
@@ -209,7 +215,7 @@ impl Transfer {
 }
 
 impl Grant {
-    fn of(status: &Status, now: Now) -> Option<Grant> {
+    pub(super) fn of(status: &Status, now: Now) -> Option<Grant> {
         let held = status.lease.as_ref()?;
         Some(Grant {
             lease: Lease {

@@ -1,7 +1,12 @@
 //! The probes, and the admin port's views of the mesh and of this node's ledger.
 
+pub(crate) mod explain;
 pub mod ledger;
 pub mod mesh;
+mod overview;
+mod quotas;
+pub(crate) mod survey;
+pub(crate) mod verdict;
 
 use axum::Router;
 use axum::extract::State;
@@ -11,15 +16,19 @@ use crate::Node;
 use crate::http::Problem;
 
 #[derive(utoipa::OpenApi)]
-#[openapi(paths(healthz, readyz, mesh::show, ledger::show))]
+#[openapi(paths(healthz, readyz, mesh::show, ledger::show, explain::show, overview::show, quotas::show))]
 pub(crate) struct AdminApi;
 
 pub(crate) fn routes(node: &Node) -> Router {
+    survey::serve(node);
     Router::new()
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
         .route("/debug/mesh", get(mesh::show))
         .route("/debug/ledger", get(ledger::show))
+        .route("/debug/explain", get(explain::show))
+        .route("/debug/overview", get(overview::show))
+        .route("/debug/quotas", get(quotas::show))
         .with_state(node.clone())
 }
 

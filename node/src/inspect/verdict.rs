@@ -1,0 +1,261 @@
+//! An explanation's plain words.
+
+use std::time::Duration;
+
+use quotamesh_protocol::charter::{ActiveLimit, Charter, Member, Mode};
+use quotamesh_protocol::limit::Kind;
+use quotamesh_protocol::request::Refusal;
+
+use super::explain::{Asked, Expected, Held, Matched, NodeVerdict, Refused, Report};
+use super::mesh::fraction;
+use super::survey::Footing;
+
+/// A key that is refused this often is at its limit, even if it holds a token at the instant of asking.
+const JUST_NOW_MS: u64 = 5_000;
+
+pub(super) struct Case<'a> {
+    pub charter: &'a Charter,
+    pub asked: &'a Asked,
+    pub limits: &'a [(&'a ActiveLimit, Matched)],
+    pub asker: &'a str,
+}
+
+/// One limit at one node.
+struct Finding<'a> {
+    active: &'a ActiveLimit,
+    matched: &'a Matched,
+    held: &'a Held,
+    footing: &'a Footing,
+}
+
+/// `a`, `a and b`, `a, b and c`.
+fn listed(names: &[&str]) -> String {
+    match names {
+        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+/// Rounded down, so that 0.99 tokens never read as one.
+pub(crate) fn number(value: f64) -> String {
+    let scale = if value.abs() < 10.0 {
+        100.0
+    } else if value.abs() < 1_000.0 {
+        10.0
+    } else {
+        1.0
+    };
+    (((value * scale + 1e-6).floor() / scale) + 0.0).to_string()
+}
+
+pub(crate) fn span(ms: u64) -> String {
+    let rounded = if ms < 1_000 { Duration::from_millis(ms) } else { Duration::from_secs(ms.div_ceil(1_000)) };
+    format!("{:#}", jiff::SignedDuration::try_from(rounded).unwrap_or(jiff::SignedDuration::MAX))
+}
+
+impl Finding<'_> {
+    fn subject(&self) -> String {
+        match self.active.limit.per.is_empty() {
+            true => self.matched.name.clone(),
+            false => format!("{} for {:?}", self.matched.name, self.matched.key),
+        }
+    }
+
+    /// The members with which this node cannot trade.
+    fn out_of_reach(&self) -> Vec<&str> {
+        let others = self.footing.mesh.members.iter().filter(|member| member.name != self.held.node);
+        let holders = others.filter(|member| member.share > 0.0).map(|member| member.name.as_str());
+        holders.filter(|name| !self.footing.can_trade_with(name)).collect()
+    }
+
+    fn holding(&self) -> String {
+        let share = &self.held.share;
+        match self.matched.rate {
+            Some(whole) => {
+                format!(
+                    "{} tokens, and {} of the key's {} a second",
+                    number(share.balance),
+                    number(share.rate),
+                    number(whole)
+                )
+            }
+            None => format!("{} free units of the key's {}", number(share.balance), self.matched.size),
+        }
+    }
+
+    fn cause(&self, reason: Refusal, amount: u64) -> String {
+        let (Finding { active, matched, held, footing }, subject) = (self, self.subject());
+        let (node, away) = (&held.node, self.out_of_reach());
+        let used: u64 = matched.nodes.iter().map(|held| held.share.used).sum();
+        match reason {
+            Refusal::NeverFits => {
+                format!("{amount} is more than {subject} ever allows at once, which is {}.", matched.size)
+            }
+            Refusal::TooManyKeys => format!(
+                "{} already has its max_keys of {} live keys at {node}, and this key is new.",
+                matched.name, active.limit.max_keys
+            ),
+            Refusal::NoLease => format!(
+                "{node} has no lease, and {} stops without one. It serves again once it reaches a leader with a majority.",
+                matched.name
+            ),
+            _ if !footing.mesh.ready => format!("{node} is starting or stopping, and does not hold its share."),
+            _ if !held.share.usable => {
+                format!("{subject} is in debt at some node, and admits nothing until transfers have cleared it.")
+            }
+            _ if footing.recovering && matched.kind == Kind::Rate => {
+                format!("{node} has restarted after a crash, and does not refill until its earlier loans have lapsed.")
+            }
+            _ if !away.is_empty() => format!(
+                "{node} has used up its own part of {subject} (it holds {}), and has no link to {} to get more.",
+                self.holding(),
+                listed(&away)
+            ),
+            Refusal::ShareUnreachable if active.limit.max_wait.0 == 0 => {
+                format!("what is left of {subject} is at other nodes, and its max_wait of 0s never waits for it.")
+            }
+            Refusal::ShareUnreachable => format!("what is left of {subject} did not reach {node} in time."),
+            Refusal::OverLimit if matched.kind == Kind::Rate => {
+                format!("{subject} is at its {} across the mesh; {node} holds {}.", matched.quantity, self.holding())
+            }
+            Refusal::OverLimit if !active.write_offs.is_empty() => format!(
+                "{subject} has used {used} of its {}, and what a retired node held counts as spent.",
+                matched.quantity
+            ),
+            Refusal::OverLimit => format!("{subject} has used {used} of its {}.", matched.quantity),
+        }
+    }
+
+    fn words(&self, amount: u64) -> String {
+        let (subject, held) = (self.subject(), self.held);
+        match held.reason {
+            Some(reason) => {
+                let retry = held.retry_after_ms.map(|ms| format!(" Retry in {}.", span(ms))).unwrap_or_default();
+                format!("Refuses ({}): {}{retry}", reason.as_str(), self.cause(reason, amount))
+            }
+            None if held.emergency => format!("Allows, from the emergency allowance of {subject}: it has no lease."),
+            None if held.outcome == Expected::Borrow => {
+                format!("Allows after borrowing: of {subject} it holds {}, and its peers have more.", self.holding())
+            }
+            None => format!("Allows: of {subject} it holds {}.", self.holding()),
+        }
+    }
+
+    fn latest_refusal(&self) -> Option<&Refused> {
+        self.matched.recent_refusals.iter().filter(|run| run.node == self.held.node).min_by_key(|run| run.last_ms_ago)
+    }
+}
+
+impl Case<'_> {
+    pub fn at(&self, member: &Member, report: Result<&Report, &String>) -> NodeVerdict {
+        let (outcome, reason, verdict) = match report {
+            Ok(report) => self.judge(&member.identity.name, &report.footing),
+            Err(why) => (Expected::Unknown, None, self.guess(member, why)),
+        };
+        NodeVerdict {
+            node: member.identity.name.clone(),
+            region: member.identity.region.clone(),
+            outcome,
+            reason,
+            verdict,
+        }
+    }
+
+    fn findings<'a>(&'a self, node: &'a str, footing: &'a Footing) -> impl Iterator<Item = Finding<'a>> {
+        self.limits.iter().filter_map(move |(active, matched)| {
+            Some(Finding { active, matched, held: matched.nodes.iter().find(|held| held.node == node)?, footing })
+        })
+    }
+
+    fn judge(&self, node: &str, footing: &Footing) -> (Expected, Option<Refusal>, String) {
+        let amount = self.asked.amount;
+        let tightness = |finding: &Finding<'_>| {
+            (finding.held.outcome, finding.held.reason, finding.held.emergency, -finding.held.share.balance as i64)
+        };
+        let Some(worst) = self.findings(node, footing).max_by_key(tightness) else {
+            return match self.charter.reject_unmatched.contains(&self.asked.resource) {
+                true => {
+                    let words = "Refuses (never_fits): no limit applies, and the resource rejects such requests.";
+                    (Expected::Refuse, Some(Refusal::NeverFits), words.to_owned())
+                }
+                false => (Expected::Allow, None, "Allows: no limit applies.".to_owned()),
+            };
+        };
+        let mut words = worst.words(amount);
+        let refused = self.findings(node, footing).filter(|finding| finding.latest_refusal().is_some());
+        if let Some(finding) = refused.min_by_key(|finding| finding.latest_refusal().map(|run| run.last_ms_ago))
+            && let Some(run) = finding.latest_refusal()
+        {
+            let times = if run.count == 1 { "once".to_owned() } else { format!("{} times", run.count) };
+            words += &format!(" It has refused this key {times}, last {} ago", span(run.last_ms_ago));
+            words += &match worst.held.reason {
+                Some(_) => ".".to_owned(),
+                None if run.last_ms_ago <= JUST_NOW_MS && run.reason != Refusal::NeverFits => {
+                    format!(" ({}): {}", run.reason.as_str(), finding.cause(run.reason, amount))
+                }
+                None => format!(" ({}, by {}).", run.reason.as_str(), run.limit),
+            };
+        }
+        (worst.held.outcome, worst.held.reason, words)
+    }
+
+    /// What the charter says that a silent member does.
+    fn guess(&self, member: &Member, why: &str) -> String {
+        let (name, percent) = (&member.identity.name, number(fraction(member.base) * 100.0));
+        let named = |stops: bool| {
+            let limits = self.limits.iter().filter(|(active, _)| (active.mode != Mode::Keep) == stops);
+            Some(listed(&limits.map(|(_, matched)| matched.name.as_str()).collect::<Vec<_>>()))
+                .filter(|names| !names.is_empty())
+        };
+        let mut words = format!("Unknown: {} asked {name}, but {why}.", self.asker);
+        if let Some(names) = named(false) {
+            words += &format!(" If it is cut off, it serves only its own {percent}% of {names}, and refuses the rest.");
+        }
+        if let Some(names) = named(true) {
+            words += &format!(" Once its lease ends, {names} refuses there with no_lease.");
+        }
+        words + " Its own admin port can tell more."
+    }
+
+    fn refused_just_now(&self, node: &str) -> bool {
+        let mut runs = self.limits.iter().flat_map(|(_, matched)| &matched.recent_refusals);
+        runs.any(|run| run.node == node && run.last_ms_ago <= JUST_NOW_MS)
+    }
+
+    pub fn summary(&self, nodes: &[NodeVerdict]) -> String {
+        const CLAUSES: [&str; 4] =
+            ["would refuse this request", "refused this key just now", "did not answer", "would allow it"];
+        let clause_of = |node: &NodeVerdict| match node.outcome {
+            Expected::Refuse => 0,
+            Expected::Unknown => 2,
+            _ if self.refused_just_now(&node.node) => 1,
+            _ => 3,
+        };
+        let clauses = CLAUSES.iter().enumerate().filter_map(|(place, clause)| {
+            let names: Vec<&str> =
+                nodes.iter().filter(|node| clause_of(node) == place).map(|node| &*node.node).collect();
+            match names.len() {
+                0 => None,
+                count if count == nodes.len() && count > 1 => Some(format!("Every node {clause}")),
+                _ => Some(format!("{} {clause}", listed(&names))),
+            }
+        });
+        let summary = clauses.collect::<Vec<_>>().join("; ") + ".";
+        match nodes.iter().all(|node| clause_of(node) >= 2) {
+            true => summary.replace("would allow it", "would allow this request"),
+            false => summary,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_numbers_and_spans_read_as_a_person_writes_them() {
+        assert_eq!([&["a"][..], &["a", "b"], &["a", "b", "c"]].map(listed), ["a", "a and b", "a, b and c"]);
+        assert_eq!([0.999, 0.29, 166.666, 2_000.9, -0.0].map(number), ["0.99", "0.29", "166.6", "2000", "0"]);
+        assert_eq!([12, 1_400, 3_660_000].map(span), ["12ms", "2s", "1h 1m"]);
+    }
+}
