@@ -63,8 +63,8 @@ pub enum Standing {
     Good,
     /// Its lease ran out, and others cover its share of `stop` limits.
     Reclaimed,
-    /// It is back, and waits for `coverers` to settle the entry `since`.
-    Returning { since: Index, coverers: BTreeSet<NodeId> },
+    /// It is back, and waits for every member in good standing to settle the entry `since`.
+    Returning { since: Index },
     /// It is gone. Its share passes to the others once they have all settled the entry `since`.
     Retired { since: Index, wall_ms: i64 },
 }

@@ -103,6 +103,12 @@ impl Charter {
         self.require_another(node)?;
         self.member_mut(node)?.standing = Standing::Retired { since: self.index, wall_ms };
         self.fenced.insert(node);
+        // Its loans of cover may still be alive, until their borrowers settle this entry.
+        for member in self.members.values_mut() {
+            if let Standing::Returning { since } = &mut member.standing {
+                *since = self.index;
+            }
+        }
         self.covers.retain(|cover| cover.absent != node && cover.holder != node);
         self.to_settle.shares = self.index;
         let involved = |_: &u64, handover: &mut Handover| {
@@ -112,7 +118,6 @@ impl Charter {
             // The donor may have sent it already, so it is lost with the recipient.
             if handover.to == node && handover.done.is_none() {
                 self.move_base(&handover);
-                self.covers.retain(|cover| cover.absent != handover.from);
             }
         }
         Ok(())
@@ -156,8 +161,8 @@ impl Charter {
         if self.member_mut(node)?.standing != Standing::Reclaimed {
             return Err(Rejected::Overtaken);
         }
-        let coverers = self.covers.extract_if(.., |cover| cover.absent == node).map(|cover| cover.holder).collect();
-        self.member_mut(node)?.standing = Standing::Returning { since: self.index, coverers };
+        self.covers.retain(|cover| cover.absent != node);
+        self.member_mut(node)?.standing = Standing::Returning { since: self.index };
         self.to_settle.shares = self.index;
         Ok(())
     }
@@ -188,17 +193,12 @@ impl Charter {
 
     /// Takes every step that the last entry has made possible.
     pub(super) fn conclude_shares(&mut self) {
-        let good: Vec<_> = (self.members.values())
-            .filter(|member| member.standing == Standing::Good)
-            .map(|member| (member.identity.id, member.settled.shares))
-            .collect();
+        // A member out of good standing has no lease to use cover under.
+        let good = self.members.values().filter(|member| member.standing == Standing::Good);
+        let settled = good.map(|member| member.settled.shares).min().unwrap_or(self.index);
         for member in self.members.values_mut() {
-            if let Standing::Returning { since, coverers } = &mut member.standing {
-                // A coverer that is no longer in good standing has no lease to use its cover under.
-                coverers.retain(|coverer| good.iter().any(|(id, settled)| id == coverer && settled < since));
-                if coverers.is_empty() {
-                    member.standing = Standing::Good;
-                }
+            if matches!(member.standing, Standing::Returning { since } if since <= settled) {
+                member.standing = Standing::Good;
             }
         }
         let members = &self.members;
@@ -219,7 +219,9 @@ impl Charter {
             match member.standing {
                 Standing::Retired { since, .. } if since > settled => return,
                 Standing::Retired { wall_ms, .. } => (lost, latest_ms) = (lost + member.base, latest_ms.max(wall_ms)),
-                _ => {}
+                Standing::Good => {}
+                // Cover for it may include a share that it was handing to the retired member.
+                Standing::Reclaimed | Standing::Returning { .. } => return,
             }
         }
         self.members.retain(|id, _| !self.fenced.contains(id));
@@ -264,5 +266,49 @@ impl Charter {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::charter::Entry;
+
+    fn log(charter: &mut Charter, entry: Entry) {
+        charter.apply(charter.index + 1, 1, entry).unwrap();
+    }
+
+    fn settle(charter: &mut Charter, nodes: &[u64]) {
+        for &node in nodes {
+            log(charter, Entry::Settle(NodeId(node), Settled { shares: charter.index, catalog: charter.index }));
+        }
+    }
+
+    #[test]
+    fn a_returning_member_waits_for_the_loans_of_a_coverer_that_is_retired() {
+        let identity = |id: u64| Identity {
+            id: NodeId(id),
+            name: id.to_string(),
+            region: String::new(),
+            address: String::new(),
+            public_key: [0; 32],
+        };
+        let charter = &mut Charter::default();
+        log(
+            charter,
+            Entry::Found {
+                lease: Span::from_secs(10),
+                members: (1..=4).map(identity).collect(),
+                catalog: CatalogChange::default(),
+            },
+        );
+        log(charter, Entry::Reclaim { node: NodeId(1), generation: 0, epoch: 1 });
+        log(charter, Entry::Return(NodeId(1)));
+        settle(charter, &[2, 3]);
+        log(charter, Entry::Retire { node: NodeId(4), wall_ms: 0 });
+        assert!(matches!(charter.members[&NodeId(1)].standing, Standing::Returning { .. }));
+        settle(charter, &[1, 2, 3]);
+        assert_eq!(charter.members[&NodeId(1)].standing, Standing::Good);
+        assert_eq!(charter.members.values().map(|member| member.base).collect::<Vec<_>>(), [WHOLE / 3; 3]);
     }
 }
