@@ -116,3 +116,36 @@ where
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Body;
+    use axum::{Extension, Router, routing};
+    use tower::ServiceExt;
+
+    use super::*;
+    use crate::Decision;
+    use crate::http::fixture::Fixture;
+
+    #[tokio::test]
+    async fn the_layer_charges_each_request_and_answers_refusals_itself() {
+        let node =
+            Fixture::start(r#"limit = [{ name = "l", resource = "api", per = ["user"], rate = "4/day" }]"#).await;
+        let layer = RateLimitLayer::new(node.running.node.clone(), "api")
+            .label("user", |request| request.uri.query().map(Into::into))
+            .amount(|_| 2);
+        let remaining = async |Extension(decision): Extension<Decision>| [("left", decision.limits[0].remaining)];
+        let app = Router::new().route("/", routing::get(remaining)).layer(layer);
+        let get = async |uri| app.clone().oneshot(http::Request::get(uri).body(Body::empty()).unwrap()).await.unwrap();
+
+        let allowed = get("/?ann").await;
+        assert_eq!(allowed.headers()["left"], "2");
+        assert_eq!(allowed.headers()["ratelimit-policy"], r#""l";q=4;w=86400"#);
+        assert_eq!(get("/?ann").await.status(), 200);
+        let refused = get("/?ann").await;
+        assert_eq!((refused.status().as_u16(), refused.headers().get("left")), (429, None));
+        assert!(refused.headers().contains_key("retry-after"));
+        assert_eq!([get("/?bob").await.status(), get("/").await.status()], [200, 400]);
+        node.stop().await;
+    }
+}

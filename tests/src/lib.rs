@@ -11,6 +11,7 @@ pub mod metering;
 pub mod overrides;
 mod port;
 mod process;
+mod tool;
 mod wait;
 
 pub use binary::{Printed, binary, quotamesh};
@@ -20,4 +21,5 @@ pub use cluster::{Cluster, Plan, SECRET};
 pub use load::{Load, Sample, excess};
 pub use port::Port;
 pub use process::Process;
+pub use tool::{example, example_text, tool};
 pub use wait::{PATIENCE, eventually, until};

@@ -1,7 +1,10 @@
 //! The gRPC port: Envoy's rate limit service, health and reflection.
 
 mod descriptors;
+pub(crate) mod import;
 mod rate_limit;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::net::IpAddr;
@@ -83,7 +86,7 @@ impl Handler for Grpc {
 async fn report_health(node: Node, reporter: HealthReporter) {
     let mut reported = None;
     loop {
-        let status = if node.charter().is_founded() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        let status = if node.limiter().is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
             reporter.set_service_status("", status).await;
             reporter.set_service_status(SERVICE, status).await;

@@ -30,7 +30,14 @@ pub struct Query<T>(pub T);
 pub struct Path<T>(pub T);
 
 /// The whole of a body, which must arrive within [`BODY_TIMEOUT`].
-pub async fn read_body<B>(mut body: B, limit: usize) -> Result<Bytes, Problem>
+pub fn read_body<B>(body: B, limit: usize) -> impl Future<Output = Result<Bytes, Problem>>
+where
+    B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
+{
+    read_within(body, limit, BODY_TIMEOUT)
+}
+
+async fn read_within<B>(mut body: B, limit: usize, timeout: Duration) -> Result<Bytes, Problem>
 where
     B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
 {
@@ -44,9 +51,9 @@ where
         let frame = match body.frame().now_or_never() {
             Some(frame) => frame,
             None => {
-                let deadline = *deadline.get_or_insert_with(|| tokio::time::Instant::now() + BODY_TIMEOUT);
+                let deadline = *deadline.get_or_insert_with(|| tokio::time::Instant::now() + timeout);
                 Box::pin(tokio::time::timeout_at(deadline, body.frame())).await.map_err(|_| {
-                    Problem::new(StatusCode::REQUEST_TIMEOUT, format_args!("the body took more than {BODY_TIMEOUT:?}"))
+                    Problem::new(StatusCode::REQUEST_TIMEOUT, format_args!("the body took more than {timeout:?}"))
                 })?
             }
         };
@@ -154,5 +161,11 @@ mod tests {
         let pieces = || axum::body::Body::from_stream(stream::iter(["ab", "", "cd", "e"].map(Ok::<_, Infallible>)));
         assert_eq!(read_body(pieces(), 5).await.unwrap(), "abcde");
         assert_eq!(read_body(pieces(), 4).await.unwrap_err().status, 413);
+    }
+
+    #[tokio::test]
+    async fn a_body_that_stalls_times_out() {
+        let stalled = axum::body::Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
+        assert_eq!(read_within(stalled, 5, Duration::from_millis(1)).await.unwrap_err().status, 408);
     }
 }

@@ -11,6 +11,7 @@ use arc_swap::ArcSwap;
 use axum::Router;
 use axum::response::Response;
 use http::Request;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -28,14 +29,20 @@ use tower::ServiceExt;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 /// Envoy sends all of a worker's calls down one HTTP/2 connection.
 const MAX_STREAMS: u32 = 1_024;
-/// For the TLS handshake, and again for the first request's headers.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than proxies keep an idle connection, so that they close first and lose no request to the race.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long a connection that is being closed may go on sending a large answer.
-const LINGER: Duration = Duration::from_secs(600);
+const PATIENCE: Patience =
+    Patience { opening: Duration::from_secs(10), idle: Duration::from_secs(120), closing: Duration::from_secs(5) };
 /// Accepting fails when the process is out of descriptors, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// How long a silent client keeps its connection.
+struct Patience {
+    /// For the TLS handshake, and again for the first request's headers.
+    opening: Duration,
+    /// Longer than proxies keep an idle connection, so that they close first and lose no request to the race.
+    idle: Duration,
+    /// For the last answers, once the connection has been told to close.
+    closing: Duration,
+}
 
 /// What a port serves.
 pub(crate) trait Handler: Send + Sync + 'static {
@@ -62,7 +69,7 @@ pub(super) struct Listener {
 struct Client<H> {
     handler: Arc<H>,
     address: IpAddr,
-    was_active: AtomicBool,
+    was_active: Arc<AtomicBool>,
 }
 
 impl Listener {
@@ -83,7 +90,7 @@ impl Listener {
                 }
                 Ok((stream, peer)) => {
                     was_full &= connections.len() > max_connections / 2;
-                    let client = Client { handler: handler.clone(), address: peer.ip(), was_active: false.into() };
+                    let client = Client { handler: handler.clone(), address: peer.ip(), was_active: Arc::default() };
                     let tls = tls.as_ref().map(|config| TlsAcceptor::from(config.load_full()));
                     connections.spawn(open(stream, tls, client, closing.clone()));
                 }
@@ -107,10 +114,10 @@ async fn open(
 ) {
     // It fails only on a connection that is already dead.
     _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, client, closing).await };
+    let Some(tls) = tls else { return converse(stream, client, closing, PATIENCE).await };
     Box::pin(async {
-        match timeout(OPENING_TIMEOUT, tls.accept(stream)).await {
-            Ok(Ok(stream)) => converse(stream, client, closing).await,
+        match timeout(PATIENCE.opening, tls.accept(stream)).await {
+            Ok(Ok(stream)) => converse(stream, client, closing, PATIENCE).await,
             Ok(Err(error)) => tracing::debug!(%error, peer = %client.address, "TLS handshake failed"),
             Err(_) => {}
         }
@@ -122,21 +129,25 @@ async fn converse<H: Handler>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     client: Client<H>,
     mut closing: watch::Receiver<bool>,
+    patience: Patience,
 ) {
     let client = Arc::new(client);
     let service = service_fn(|request| {
         let client = client.clone();
         async move {
             let response = client.handler.handle(request, client.address).await;
-            client.was_active.store(true, Ordering::Relaxed);
-            Ok::<_, Infallible>(response)
+            // A long download keeps its connection for as long as it moves.
+            let was_active = client.was_active.clone();
+            was_active.store(true, Ordering::Relaxed);
+            let note_progress = move |_: &_| was_active.store(true, Ordering::Relaxed);
+            Ok::<_, Infallible>(response.map(|body| body.inspect_frame(note_progress)))
         }
     });
     // One timer for the connection's life, because hyper's own costs a timer for every request.
     let idle = async {
-        sleep(OPENING_TIMEOUT).await;
+        sleep(patience.opening).await;
         while client.was_active.swap(false, Ordering::Relaxed) || Arc::strong_count(&client) > 1 {
-            sleep(IDLE_TIMEOUT).await;
+            sleep(patience.idle).await;
         }
     };
     let protocols = protocols();
@@ -148,7 +159,7 @@ async fn converse<H: Handler>(
         () = idle => {}
     }
     connection.as_mut().graceful_shutdown();
-    _ = timeout(LINGER, connection).await;
+    _ = timeout(patience.closing, connection).await;
 }
 
 fn protocols() -> auto::Builder<TokioExecutor> {
@@ -156,6 +167,37 @@ fn protocols() -> auto::Builder<TokioExecutor> {
     // Answers are small, so copying one beats a vectored write.
     builder.http1().writev(false).max_buf_size(MAX_HEADER_BYTES as usize);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES).max_concurrent_streams(MAX_STREAMS);
-    builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE.idle);
     builder
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    /// Sends `request` and then nothing, and gives the start of what came back before the connection was closed.
+    async fn after_silence(request: &str) -> String {
+        let moment = Duration::from_millis(20);
+        let router = Router::new().route("/slow", get(async move || sleep(5 * moment).await));
+        let client = Client { handler: Arc::new(router), address: [127, 0, 0, 1].into(), was_active: Arc::default() };
+        let ((mut ours, theirs), closing) = (tokio::io::duplex(4_096), watch::Sender::default());
+        ours.write_all(request.as_bytes()).await.unwrap();
+        let conversation =
+            converse(theirs, client, closing.subscribe(), Patience { opening: moment, idle: moment, closing: moment });
+        timeout(Duration::from_secs(60), conversation).await.expect("the connection is closed");
+        let mut answer = String::new();
+        ours.read_to_string(&mut answer).await.unwrap();
+        answer.chars().take(12).collect()
+    }
+
+    #[tokio::test]
+    async fn a_slow_client_is_cut_off_but_a_slow_answer_is_not() {
+        assert_eq!(after_silence("").await, "");
+        assert_eq!(after_silence("GET / HTTP/1.1\r\nhost: ").await, "");
+        assert_eq!(after_silence("GET /x HTTP/1.1\r\n\r\nGET / HT").await, "HTTP/1.1 404");
+        assert_eq!(after_silence("GET /slow HTTP/1.1\r\n\r\n").await, "HTTP/1.1 200");
+    }
 }

@@ -3,6 +3,8 @@
 mod answer;
 pub(crate) mod checks;
 mod extract;
+#[cfg(test)]
+pub(crate) mod fixture;
 pub(crate) mod forward_auth;
 pub(crate) mod headers;
 mod listener;
@@ -11,6 +13,8 @@ mod ports;
 mod problem;
 mod public;
 mod request;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 pub use answer::{Answer, respond};

@@ -8,3 +8,4 @@ mod founding;
 mod membership;
 mod mesh_security;
 mod metering;
+mod proxies;

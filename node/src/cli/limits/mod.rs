@@ -1,6 +1,7 @@
 //! `quotamesh limits`: checking, changing and reading the catalog.
 
 mod change;
+mod import;
 mod read;
 mod validate;
 
@@ -56,6 +57,8 @@ enum Action {
         #[arg(long, default_value_t = 50)]
         count: usize,
     },
+    /// Print a limits file that decides as another limiter's configuration does; needs no node
+    Import(import::Import),
     /// Show conflicting edits side by side
     Conflicts,
     /// End a conflict
@@ -82,6 +85,7 @@ impl Limits {
             Action::Rollback { version, options } => change::rollback(admin, version, options).await,
             Action::Show { version } => read::show(admin, version).await,
             Action::History { before, count } => read::history(admin, before, count).await,
+            Action::Import(import) => import.execute(admin),
             Action::Conflicts => read::conflicts(admin).await,
             Action::Settle { name, keep, note } => change::settle(admin, name, keep, note).await,
         }
