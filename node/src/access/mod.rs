@@ -93,7 +93,10 @@ impl Access {
             let Some((tokens, path)) = reloaded.tokens.as_ref().zip(path) else { return };
             while reloads.changed().await.is_ok() {
                 match Tokens::load(&path) {
-                    Ok(loaded) => tokens.store(Arc::new(loaded)),
+                    Ok(loaded) => {
+                        tracing::info!(tokens = loaded.holders().count(), "read --tokens-file again");
+                        tokens.store(Arc::new(loaded));
+                    }
                     Err(error) => tracing::error!("the earlier tokens stay in force: {error:#}"),
                 }
             }

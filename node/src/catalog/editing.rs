@@ -124,7 +124,10 @@ impl Editor {
     /// Waits up to `patience` for the change at `index` to be in force, and names the members that still lack it.
     pub(super) async fn await_force(&self, index: Index, patience: Duration) -> Vec<String> {
         let mut charter = self.node.watch_charter();
-        let _ = timeout(patience, charter.wait_for(|charter| waiting_for(charter, index).is_empty())).await;
+        tokio::select! {
+            _ = timeout(patience, charter.wait_for(|charter| waiting_for(charter, index).is_empty())) => {}
+            () = self.node.stopping() => {}
+        }
         waiting_for(&self.node.charter(), index)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quotamesh_protocol::catalog::{Difference, Effect, Lowering, overrides};
+use quotamesh_protocol::catalog::{Lowering, overrides};
 use quotamesh_protocol::charter::Identity;
 use quotamesh_protocol::limit::Limit;
 use quotamesh_protocol::{Key, LimitId};
@@ -16,11 +16,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use utoipa::ToSchema;
 
-use super::Editor;
 use super::peers::Request;
+use super::{Editor, aside};
 
-/// Keys that one node names for one limit, the heaviest first.
-const MAX_SUSPECTS: usize = 1_000;
+/// Keys that one node names. It keeps those that use the most for their size.
+const MAX_SUSPECTS: usize = 5_000;
 const PAGE_KEYS: usize = 4_096;
 const PEER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -44,28 +44,30 @@ pub(crate) struct OverdrawnKey {
 }
 
 impl Editor {
-    pub(super) fn suspects(&self, limit: Limit) -> Vec<Key> {
+    pub(super) fn suspects(&self, limits: Vec<Limit>) -> Vec<(LimitId, Key)> {
         let charter = self.node.charter();
-        let Some(lowering) = Lowering::of(&charter, limit) else { return Vec::new() };
-        let (nodes, mut heaviest, mut cursor) = (charter.present().count() as u64, BTreeSet::new(), Some(0));
-        while let Some(from) = cursor {
-            let page;
-            (page, cursor) = self.node.limiter().holdings(self.node.now(), lowering.old.id, from, PAGE_KEYS);
-            for holding in page {
-                if lowering.exceeded_by(&holding.key, holding.used.saturating_mul(nodes)).is_some() {
-                    heaviest.insert((holding.used, holding.key));
-                }
-                if heaviest.len() > MAX_SUSPECTS {
-                    heaviest.pop_first();
+        let (nodes, mut heaviest) = (charter.present().count() as u64, BTreeSet::new());
+        for (id, lowering) in Lowering::among(&charter, limits) {
+            let mut cursor = Some(0);
+            while let Some(from) = cursor {
+                let page;
+                (page, cursor) = self.node.limiter().holdings(self.node.now(), id, from, PAGE_KEYS);
+                for holding in page {
+                    if let Some(size) = lowering.exceeded_by(&holding.key, holding.used.saturating_mul(nodes)) {
+                        heaviest.insert((u128::from(holding.used) * 1_000 / u128::from(size.max(1)), id, holding.key));
+                    }
+                    if heaviest.len() > MAX_SUSPECTS {
+                        heaviest.pop_first();
+                    }
                 }
             }
         }
-        heaviest.into_iter().map(|(_, key)| key).collect()
+        heaviest.into_iter().map(|(_, id, key)| (id, key)).collect()
     }
 
-    pub(super) fn usage(&self, limit: LimitId, keys: &[Key]) -> Vec<u64> {
-        let used = |key| self.node.limiter().holding(self.node.now(), limit, key).map_or(0, |holding| holding.used);
-        keys.iter().map(used).collect()
+    pub(super) fn usage(&self, keys: &[(LimitId, Key)]) -> Vec<u64> {
+        let holdings = keys.iter().map(|(id, key)| self.node.limiter().holding(self.node.now(), *id, key));
+        holdings.map(|holding| holding.map_or(0, |holding| holding.used)).collect()
     }
 
     /// The answers of `nodes`, from which it drops those that give none.
@@ -77,25 +79,30 @@ impl Editor {
         answered
     }
 
-    pub(super) async fn overdrawn(&self, differences: &[Difference]) -> Overdrawn {
-        let (charter, mut found) = (self.node.charter(), Overdrawn::default());
-        let mut nodes: Vec<&Identity> = charter.present().map(|member| &member.identity).collect();
-        for difference in differences.iter().filter(|difference| difference.effect == Effect::Change) {
-            let Some(limit) = difference.after.limits.first() else { continue };
-            let Some(lowering) = Lowering::of(&charter, limit.clone()) else { continue };
-            let named: Vec<Vec<Key>> = self.ask_all(&mut nodes, Request::Suspects(Box::new(limit.clone()))).await;
-            found.truncated |= named.iter().any(|keys| keys.len() >= MAX_SUSPECTS);
-            let keys: Vec<Key> = named.into_iter().flatten().collect::<BTreeSet<_>>().into_iter().collect();
-            let usages: Vec<Vec<u64>> = self.ask_all(&mut nodes, Request::Usage(lowering.old.id, keys.clone())).await;
-            found.keys.extend(keys.iter().enumerate().filter_map(|(at, key)| {
-                let used =
-                    usages.iter().filter_map(|usage| usage.get(at)).fold(0_u64, |sum, used| sum.saturating_add(*used));
-                let (new_limit, labels) = (lowering.exceeded_by(key, used)?, overrides::labels_of(limit, key));
-                Some(OverdrawnKey { limit: limit.name.clone(), labels, used, new_limit })
-            }));
+    /// `changed` are limits as an edit would leave them.
+    pub(super) async fn overdrawn(&self, changed: Vec<Limit>) -> Overdrawn {
+        let charter = self.node.charter();
+        let active = charter.clone();
+        let lowerings = aside(move || Lowering::among(&active, changed)).await;
+        if lowerings.is_empty() {
+            return Overdrawn::default();
         }
-        found.keys.sort_by_key(|key| std::cmp::Reverse(key.used - key.new_limit));
-        let silent = charter.present().map(|member| &member.identity).filter(|node| !nodes.contains(node));
-        Overdrawn { missing_nodes: silent.map(|node| node.name.clone()).collect(), ..found }
+        let members = || charter.present().map(|member| &member.identity);
+        let mut nodes: Vec<&Identity> = members().collect();
+        let limits = lowerings.values().map(|lowering| Limit::clone(&lowering.new.limit)).collect();
+        let named: Vec<Vec<(LimitId, Key)>> = self.ask_all(&mut nodes, Request::Suspects(limits)).await;
+        let truncated = named.iter().any(|keys| keys.len() >= MAX_SUSPECTS);
+        let suspects = Vec::from_iter(named.into_iter().flatten().collect::<BTreeSet<_>>());
+        let usages: Vec<Vec<u64>> = self.ask_all(&mut nodes, Request::Usage(suspects.clone())).await;
+        let confirmed = |(at, (id, key)): (usize, &(LimitId, Key))| {
+            let used = usages.iter().filter_map(|usage| usage.get(at).copied()).fold(0, u64::saturating_add);
+            let lowering = lowerings.get(id)?;
+            let (limit, new_limit) = (&lowering.new.limit, lowering.exceeded_by(key, used)?);
+            Some(OverdrawnKey { limit: limit.name.clone(), labels: overrides::labels_of(limit, key), used, new_limit })
+        };
+        let mut keys: Vec<OverdrawnKey> = suspects.iter().enumerate().filter_map(confirmed).collect();
+        keys.sort_by_key(|key| std::cmp::Reverse(key.used - key.new_limit));
+        let missing_nodes = members().filter(|node| !nodes.contains(node)).map(|node| node.name.clone()).collect();
+        Overdrawn { keys, truncated, missing_nodes }
     }
 }

@@ -31,10 +31,10 @@ const MAX_ROUNDS: usize = 16;
 pub(super) enum Request {
     /// `()`.
     Gossip,
-    /// `Vec<Key>`: keys that could be above this limit, going by the node's own usage.
-    Suspects(Box<Limit>),
+    /// `Vec<(LimitId, Key)>`: keys that could be above these limits, going by the node's own usage.
+    Suspects(Vec<Limit>),
     /// `Vec<u64>`: the node's usage of each key.
-    Usage(LimitId, Vec<Key>),
+    Usage(Vec<(LimitId, Key)>),
     /// `Option<Done>`: `None` from a node that does not lead.
     Leader(Task),
 }
@@ -81,8 +81,8 @@ impl Editor {
         self.hear(from, gossip).await?;
         Ok(match request {
             Request::Gossip => codec::encode(&()),
-            Request::Suspects(limit) => codec::encode(&aside(move || self.suspects(*limit)).await),
-            Request::Usage(limit, keys) => codec::encode(&aside(move || self.usage(limit, &keys)).await),
+            Request::Suspects(limits) => codec::encode(&aside(move || self.suspects(limits)).await),
+            Request::Usage(keys) => codec::encode(&aside(move || self.usage(&keys)).await),
             Request::Leader(task) if self.node.is_leader() => codec::encode(&Some(self.lead(task).await?)),
             Request::Leader(_) => codec::encode(&None::<()>),
         })

@@ -1,5 +1,6 @@
 //! The Automerge document: a flat map of encoded values, stored and exchanged change by change.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use automerge::{ActorId, Automerge, Change, ChangeHash, ROOT, ReadDoc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Review;
 use crate::NodeId;
 use crate::codec::{self, DecodeError};
 use crate::disk::{Disk, Space};
@@ -28,6 +30,8 @@ pub struct Catalog {
     count: u64,
     /// What each peer last said that it holds.
     peers: BTreeMap<NodeId, Progress>,
+    /// By `count` and the charter's version. A review decodes every limit, and each scrape of metrics wants one.
+    pub(super) last_review: RefCell<Option<((u64, u64), Review)>>,
 }
 
 /// What one node holds, and what it thinks the receiver lacks. It may be lost, repeated or reordered.
@@ -58,7 +62,8 @@ impl Catalog {
     pub fn open(disk: &dyn Disk, journal: Arc<Journal>, node: NodeId, seed: u64) -> Result<Catalog, DecodeError> {
         let writer = ActorId::from([node.0.to_be_bytes(), seed.to_be_bytes()].concat());
         let document = Automerge::new().with_actor(writer);
-        let mut catalog = Catalog { document, journal, written: BTreeMap::new(), count: 0, peers: BTreeMap::new() };
+        let (written, peers, last_review) = Default::default();
+        let mut catalog = Catalog { document, journal, written, count: 0, peers, last_review };
         let mut stored = Vec::new();
         disk.read_each(&change_key(&[]), |_, bytes| stored.push(Change::from_bytes(bytes)))?;
         let changes: Vec<Change> = stored.into_iter().collect::<Result<_, _>>().map_err(undecodable)?;

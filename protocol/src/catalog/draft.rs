@@ -165,6 +165,13 @@ impl<'a> Active<'a> {
 impl Catalog {
     /// Reads the drafts against `charter`. Nodes with the same document and charter get the same answer.
     pub fn review(&self, charter: &Charter) -> Review {
+        let state = (self.change_count(), charter.version);
+        let mut last = self.last_review.borrow_mut();
+        last.take_if(|(reviewed, _)| *reviewed != state);
+        last.get_or_insert_with(|| (state, self.review_afresh(charter))).1.clone()
+    }
+
+    fn review_afresh(&self, charter: &Charter) -> Review {
         let (active, mut review) = (Active::of(charter), Review::default());
         for key in self.keys_in("draft") {
             let mut drafts: Vec<Draft> = self.values(&key);

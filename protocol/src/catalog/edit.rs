@@ -1,13 +1,15 @@
 //! From a whole limits file to the drafts that would bring it about.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::draft::Active;
+use super::file::limit_text;
 use super::{Author, Catalog, Draft, LimitsFile, Refused, Subject};
 use crate::charter::Charter;
 use crate::journal::Writes;
+use crate::limit::Override;
 use crate::meter::Audit;
 
 /// What the catalog should become.
@@ -67,19 +69,31 @@ impl Difference {
 
     /// Both values as TOML, without the overrides that they share, which may be very many.
     pub fn excerpts(&self) -> [Option<String>; 2] {
-        const HEADING: &str = "\n[[limit.override]]\n";
-        let texts = [self.before.to_toml(), self.after.to_toml()];
-        let [before, after] = texts.each_ref().map(|text| text.split(HEADING).skip(1).collect::<BTreeSet<_>>());
-        let is_reordered = before == after && texts[0].split(HEADING).skip(1).ne(texts[1].split(HEADING).skip(1));
-        let is_shown = |part: &&str| is_reordered || !(before.contains(part) && after.contains(part));
-        let excerpt = |text: &String| text.split(HEADING).filter(is_shown).collect::<Vec<_>>().join(HEADING);
-        texts.each_ref().map(|text| (!text.is_empty()).then(|| excerpt(text)))
+        let [before, after] =
+            [&self.before, &self.after].map(|file| file.limits.first().map_or(&[][..], |limit| &limit.overrides));
+        let start = before.iter().zip(after).take_while(|(old, new)| old == new).count();
+        let (before, after) = (&before[start..], &after[start..]);
+        let end = before.iter().rev().zip(after.iter().rev()).take_while(|(old, new)| old == new).count();
+        let (before, after) = (&before[..before.len() - end], &after[..after.len() - end]);
+        let [gone, come] = [only_in(before, after), only_in(after, before)];
+        let is_reordered = gone.is_empty() && come.is_empty();
+        let shown = if is_reordered { [before.iter().collect(), after.iter().collect()] } else { [gone, come] };
+        let excerpt = |file: &LimitsFile, overrides: &[&Override]| match file.limits.first() {
+            Some(limit) => Some(limit_text(limit, overrides.iter().copied())),
+            None => (!file.is_empty()).then(|| file.to_toml()),
+        };
+        [excerpt(&self.before, &shown[0]), excerpt(&self.after, &shown[1])]
     }
 
     pub(super) fn audit(&self, action: &str, author: &Author) -> Audit {
         let [before, after] = self.excerpts();
         Audit { before, after, ..author.audit(action, self.subject.limit()) }
     }
+}
+
+fn only_in<'a>(these: &'a [Override], others: &[Override]) -> Vec<&'a Override> {
+    let others: BTreeMap<_, _> = others.iter().map(|rule| (&rule.when, rule)).collect();
+    these.iter().filter(|rule| others.get(&rule.when) != Some(rule)).collect()
 }
 
 impl Catalog {

@@ -1,25 +1,32 @@
 //! Which keys a change would leave above their limit.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::Key;
 use crate::charter::{ActiveLimit, Charter};
 use crate::limit::{Kind, Limit};
+use crate::{Key, LimitId};
 
 /// A stock limit as it is and as it would be, where that may be smaller for some key.
 pub struct Lowering {
-    pub old: Arc<ActiveLimit>,
-    new: ActiveLimit,
+    old: Arc<ActiveLimit>,
+    pub new: ActiveLimit,
 }
 
 impl Lowering {
-    /// `None` for a rate, whose saved tokens are simply cut to the new burst.
-    pub fn of(charter: &Charter, limit: Limit) -> Option<Lowering> {
-        let old = charter.limit(&limit.name)?.clone();
-        let may_shrink = limit.quantity.size() < old.limit.quantity.size() || limit.overrides != old.limit.overrides;
-        let carries_usage = limit.quantity.kind() != Kind::Rate && old.limit.counts_like(&limit);
-        let new = |limit: Limit| ActiveLimit { limit: Arc::new(limit.into()), ..(*old).clone() };
-        (may_shrink && carries_usage).then(|| Lowering { new: new(limit), old: old.clone() })
+    /// Those among `limits`. A rate is never one, since its saved tokens are simply cut to the new burst.
+    pub fn among(charter: &Charter, limits: Vec<Limit>) -> BTreeMap<LimitId, Lowering> {
+        let live: BTreeMap<&String, _> = charter.live_limits().map(|active| (&active.limit.name, active)).collect();
+        let lowering = |limit: Limit| {
+            let old = Arc::clone(live.get(&limit.name)?);
+            let may_shrink =
+                limit.quantity.size() < old.limit.quantity.size() || limit.overrides != old.limit.overrides;
+            let carries_usage = limit.quantity.kind() != Kind::Rate && old.limit.counts_like(&limit);
+            (may_shrink && carries_usage).then(|| {
+                (old.id, Lowering { new: ActiveLimit { limit: Arc::new(limit.into()), ..(*old).clone() }, old })
+            })
+        };
+        limits.into_iter().filter_map(lowering).collect()
     }
 
     /// The key's new size, if that is lower than now and less than `used`.

@@ -121,7 +121,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
 }
 
 fn is_invisible(letter: char) -> bool {
-    matches!(letter, '\u{a0}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{feff}')
+    matches!(letter, '\u{a0}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{feff}')
 }
 
 impl<'a> Table<'a> {
@@ -214,6 +214,12 @@ impl<'a> Field<'a> {
 
     pub fn as_name(&self) -> Result<String, Fault> {
         self.parse(|name| check_name(name).map(|()| name.to_owned()))
+    }
+
+    /// Text that is only shown, never matched, so its kind of spaces does not matter.
+    pub fn as_caption(&self) -> Result<String, Fault> {
+        let caption = self.text()?.split_whitespace().collect::<Vec<_>>().join(" ");
+        check_name(&caption).map_err(|problem| self.fault(problem)).map(|()| caption)
     }
 
     /// One of a few words, in any case.

@@ -194,6 +194,23 @@ fn a_change_of_what_is_counted_needs_a_reset_which_happens_once() {
 }
 
 #[test]
+fn a_difference_shows_only_the_overrides_that_differ() {
+    let with = |rules: &[(&str, u64)]| {
+        let rule = |(org, size): &(&str, u64)| format!("[[limit.override]]\nwhen.org = '{org}'\nallocation = {size}\n");
+        let rules: String = rules.iter().map(rule).collect();
+        LimitsFile::parse(&format!("[[limit]]\nname = 'a'\nresource = 'r'\nper = 'org'\nallocation = 9\n{rules}"))
+            .unwrap()
+    };
+    let shown = |after| {
+        let mut mesh = Mesh::found(with(&[("p*", 1), ("q*", 2), ("r*", 3), ("s*", 4)]));
+        let initials = |text: String| text.split("org = \"").skip(1).map(|rest| &rest[..1]).collect::<String>();
+        mesh.nodes[0].edit(after, &[]).unwrap()[0].excerpts().map(|text| initials(text.unwrap()))
+    };
+    assert_eq!(shown(with(&[("p*", 1), ("q*", 7), ("r*", 3), ("t*", 4)])), ["qs", "qt"]);
+    assert_eq!(shown(with(&[("p*", 1), ("r*", 3), ("q*", 2), ("s*", 4)])), ["qr", "rq"]);
+}
+
+#[test]
 fn an_increase_needs_a_second_person_or_the_rule() {
     let mut limits = file(&[("a", 10)]);
     limits.limits[0].auto_approve_up_to = Some(20);

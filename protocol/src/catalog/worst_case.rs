@@ -33,7 +33,9 @@ pub fn describe(limit: &Limit, quantity: &Quantity, nodes: Option<u64>) -> Strin
         }
     }
     match &limit.over {
-        Over::Bill { price, .. } => text += &format!(", of which {extra} are billed at {}", price_text(price)),
+        Over::Bill { price, .. } => {
+            text += &format!("; the last {extra} of the {size} are billed at {}", price_text(price))
+        }
         Over::Degrade => return format!("no bound: it never refuses, and marks as degraded what is past {size}"),
         Over::Shadow => return format!("no bound: it never refuses, and only counts against {size}"),
         Over::Reject | Over::Queue => {}

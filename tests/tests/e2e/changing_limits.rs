@@ -119,6 +119,18 @@ async fn old_versions_stay_readable_at_every_node_through_crashes() {
     with_file(&cluster[1], "apply", &both, &["--reason", "new plan"]).await.ok();
     let per_team = both.replacen("'org'", "'team'", 1);
     assert!(with_file(&cluster[2], "apply", &per_team, &[]).await.error().contains("--reset"));
+    assert!(
+        with_file(&cluster[2], "apply", &format!("{both}hoem = 'eu'"), &[])
+            .await
+            .error()
+            .contains("edit.toml: line 13")
+    );
+    assert!(
+        with_file(&cluster[2], "diff", &format!("{both}home = 'mars'"), &[])
+            .await
+            .ok()
+            .contains("no node is in its home")
+    );
     assert!(with_file(&cluster[2], "apply", "", &[]).await.error().contains("--allow-empty"));
     assert!(with_file(&cluster[2], "apply", &both, &["--if-version", "1"]).await.error().contains("at version 2"));
     with_file(&cluster[2], "apply", &per_team, &["--reset", "tokens"]).await.ok();

@@ -2,8 +2,9 @@
 
 use axum::extract::State;
 use http::StatusCode;
-use quotamesh_protocol::catalog::{Catalog, Difference, Edit, Effect, LimitsFile, Refused};
+use quotamesh_protocol::catalog::{Catalog, Difference, Edit, Effect, LimitsFile, Refused, worst_case};
 use quotamesh_protocol::charter::Charter;
+use quotamesh_protocol::limit::Limit;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -61,6 +62,8 @@ pub(crate) struct ChangeView {
 pub(crate) struct Diff {
     pub config_version: u64,
     pub changes: Vec<ChangeView>,
+    /// About limits that this mesh would serve badly.
+    pub warnings: Vec<String>,
     pub overdrawn: Overdrawn,
 }
 
@@ -71,7 +74,14 @@ pub(crate) struct Applied {
     pub changes: Vec<ChangeView>,
 }
 
-fn views(differences: Vec<Difference>) -> Vec<ChangeView> {
+fn warnings(charter: &Charter, limit: &Limit) -> Vec<String> {
+    let is_empty = |home: &&String| charter.present().all(|member| member.identity.region != **home);
+    let homeless = limit.home.as_ref().filter(is_empty).map(|home| format!("no node is in its home, {home:?}"));
+    let small = worst_case::warning(limit, charter.present().count() as u64);
+    homeless.into_iter().chain(small).map(|warning| format!("{}: {warning}", limit.name)).collect()
+}
+
+fn views(differences: &[Difference]) -> Vec<ChangeView> {
     let view = |difference: &Difference| {
         let ([before, after], Difference { subject, effect, needs_reset, .. }) = (difference.excerpts(), difference);
         ChangeView { name: subject.to_string(), effect: *effect, before, after, needs_reset: *needs_reset }
@@ -97,7 +107,7 @@ impl EditBody {
 
 async fn answer(editor: &Editor, edited: Edited, wait_ms: Option<u64>) -> (StatusCode, Json<Applied>) {
     let Edited { differences, index } = edited;
-    let (progress, changes) = tokio::join!(editor.progress(index, wait_ms), aside(|| views(differences)));
+    let (progress, changes) = tokio::join!(editor.progress(index, wait_ms), aside(move || views(&differences)));
     (progress.status(), Json(Applied { progress, changes }))
 }
 
@@ -110,11 +120,16 @@ pub(super) async fn diff(
 ) -> Result<Json<Diff>, Problem> {
     let edit = body.edit().await?;
     let differences = editor.with(|catalog, charter| {
-        catalog.differences(charter, &edit(catalog, charter)?).map(|differences| (charter.version, differences))
+        let differences = catalog.differences(charter, &edit(catalog, charter)?)?;
+        Ok::<_, Refused>((charter.version, views(&differences), differences))
     });
-    let (config_version, differences) = differences.await?;
-    let overdrawn = editor.overdrawn(&differences).await;
-    Ok(Json(Diff { config_version, changes: aside(|| views(differences)).await, overdrawn }))
+    let (config_version, changes, differences) = differences.await?;
+    let charter = editor.node.charter();
+    let limits = differences.iter().flat_map(|difference| &difference.after.limits);
+    let warnings = limits.flat_map(|limit| warnings(&charter, limit)).collect();
+    let changed = differences.into_iter().filter(|difference| difference.effect == Effect::Change);
+    let overdrawn = editor.overdrawn(changed.flat_map(|difference| difference.after.limits).collect()).await;
+    Ok(Json(Diff { config_version, changes, warnings, overdrawn }))
 }
 
 /// Replace the limits with a file's, or with an earlier version's

@@ -1,6 +1,9 @@
 //! Reading the catalog. Each node answers from what it has, even when it is cut off.
 
+use std::collections::BTreeMap;
+
 use axum::extract::State;
+use quotamesh_protocol::Index;
 use quotamesh_protocol::catalog::overrides::find_limit;
 use quotamesh_protocol::catalog::{Conflict, Draft, LimitsFile, QuantityFields, Version, worst_case};
 use quotamesh_protocol::charter::{ActiveLimit, Charter};
@@ -108,9 +111,11 @@ pub(crate) struct HistoryPage {
     pub count: Option<usize>,
 }
 
-fn summary(charter: &Charter, active: &ActiveLimit) -> LimitSummary {
+/// `awaited` saves working out the same answer for every limit of one edit.
+fn summary(charter: &Charter, active: &ActiveLimit, awaited: &mut BTreeMap<Index, Vec<String>>) -> LimitSummary {
     let limit = &active.limit;
     let is_settled = active.changed <= charter.in_force && active.next_mode.is_none();
+    let mut pending = || awaited.entry(active.changed).or_insert_with(|| waiting_for(charter, active.changed)).clone();
     LimitSummary {
         name: limit.name.clone(),
         resource: limit.resource.clone(),
@@ -121,7 +126,7 @@ fn summary(charter: &Charter, active: &ActiveLimit) -> LimitSummary {
         worst_case: worst_case::describe(limit, &limit.quantity, Some(charter.present().count() as u64)),
         file_overrides: limit.overrides.len(),
         api_overrides: active.key_overrides.len(),
-        waiting_for: if is_settled { Vec::new() } else { waiting_for(charter, active.changed) },
+        waiting_for: if is_settled { Vec::new() } else { pending() },
     }
 }
 
@@ -129,7 +134,8 @@ fn summary(charter: &Charter, active: &ActiveLimit) -> LimitSummary {
 #[utoipa::path(get, path = "/v1/limits", responses((status = 200, description = "The limits", body = LimitList)))]
 pub(super) async fn limits(State(editor): State<Editor>) -> Json<LimitList> {
     let charter = editor.node.charter();
-    let limits = charter.live_limits().map(|active| summary(&charter, active)).collect();
+    let mut awaited = BTreeMap::new();
+    let limits = charter.live_limits().map(|active| summary(&charter, active, &mut awaited)).collect();
     Json(LimitList { config_version: charter.version, limits })
 }
 
@@ -141,7 +147,7 @@ pub(super) async fn limit(
     Path(name): Path<String>,
 ) -> Result<Json<LimitSummary>, Problem> {
     let charter = editor.node.charter();
-    Ok(Json(summary(&charter, find_limit(&charter, &name)?)))
+    Ok(Json(summary(&charter, find_limit(&charter, &name)?, &mut BTreeMap::new())))
 }
 
 /// Read a version of the catalog as a limits file, and what is not yet in force

@@ -59,20 +59,22 @@ impl Note {
     }
 }
 
-/// The file's text, checked here so that every mistake is shown with the file's name.
-fn checked(path: &Path) -> anyhow::Result<Option<String>> {
-    let text = read_text(path, MAX_FILE_BYTES)?;
-    LimitsFile::parse(&text).with_context(|| path.display().to_string())?;
-    Ok(Some(text))
+/// Names the file, and lists all of its mistakes, if they are why the node refused it. A large file
+/// takes a while to parse, so a good one is left to the node.
+fn explained(path: &Path, text: &str, outcome: anyhow::Result<()>) -> anyhow::Result<()> {
+    outcome.or_else(|error| LimitsFile::parse(text).with_context(|| path.display().to_string()).and(Err(error)))
 }
 
 pub(super) async fn diff(admin: &Admin, path: &Path, resets: Resets) -> anyhow::Result<()> {
-    let body = EditBody { file: checked(path)?, reset: resets.reset, ..EditBody::default() };
-    admin.show(&admin.post(&["v1", "catalog", "diff"], &body).await?, print_diff)
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    let body = EditBody { file: Some(text.clone()), reset: resets.reset, ..EditBody::default() };
+    let diff = admin.post(&["v1", "catalog", "diff"], &body).await;
+    explained(path, &text, diff.and_then(|diff| admin.show(&diff, print_diff)))
 }
 
 pub(super) async fn apply(admin: &Admin, path: &Path, options: Options) -> anyhow::Result<()> {
-    submit(admin, EditBody { file: checked(path)?, ..EditBody::default() }, options).await
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    explained(path, &text, submit(admin, EditBody { file: Some(text.clone()), ..EditBody::default() }, options).await)
 }
 
 pub(super) async fn rollback(admin: &Admin, mut version: Option<u64>, mut options: Options) -> anyhow::Result<()> {
@@ -102,7 +104,7 @@ async fn submit(admin: &Admin, target: EditBody, options: Options) -> anyhow::Re
     }
     let applied: Applied = admin.post(&["v1", "catalog", "apply"], &body).await?;
     let mut answer = json!(applied);
-    answer["overdrawn"] = json!(diff.overdrawn);
+    (answer["overdrawn"], answer["warnings"]) = (json!(diff.overdrawn), json!(diff.warnings));
     admin.show(&answer, |_| print_progress(&applied))
 }
 
@@ -127,6 +129,7 @@ fn print_diff(diff: &Diff) -> anyhow::Result<()> {
         return output::line(format_args!("No change from version {}.", diff.config_version));
     }
     diff.changes.iter().flat_map(change_lines).try_for_each(output::line)?;
+    diff.warnings.iter().try_for_each(|warning| output::line(format_args!("warning: {warning}")))?;
     let overdrawn = &diff.overdrawn;
     if !overdrawn.keys.is_empty() {
         let at_least = if overdrawn.truncated { "at least " } else { "" };

@@ -6,6 +6,7 @@ mod tests;
 mod write;
 
 use serde::{Deserialize, Serialize};
+pub(super) use write::limit_text;
 
 use super::table::{FileError, read_file};
 use crate::charter::{CatalogChange, Charter};
@@ -42,7 +43,10 @@ impl LimitsFile {
     /// Text that [`parse`](Self::parse) reads back as `self`. Defaults are left out.
     pub fn to_toml(&self) -> String {
         let resources = self.reject_unmatched.iter().map(|name| write::resource(name));
-        resources.chain(self.limits.iter().map(write::limit)).collect::<Vec<_>>().join("\n")
+        resources
+            .chain(self.limits.iter().map(|limit| limit_text(limit, &limit.overrides)))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     /// The first version of a mesh's catalog.

@@ -90,7 +90,7 @@ fn limit(table: Table<'_>, faults: &mut Vec<Fault>) -> Result<Limit, Fault> {
         home: table.optional("home", Field::as_name)?,
         max_keys: count("max_keys")?.unwrap_or(usual.max_keys),
         soft: soft(table)?,
-        unit: table.optional("unit", Field::as_name)?,
+        unit: table.optional("unit", Field::as_caption)?,
         adjustable: table.optional("adjustable", Field::flag)?.unwrap_or(usual.adjustable),
         auto_approve_up_to: count("auto_approve_up_to")?,
         ..usual
@@ -176,7 +176,7 @@ fn over(table: Table<'_>) -> Result<Over, Fault> {
             |name| table.get(name).ok_or_else(|| table.fault("over", format!("\"bill\" needs `{name}`; add it")));
         return Ok(Over::Bill {
             overage_cap: need("overage_cap")?.parse(parse_count)?,
-            authorized_by: need("authorized_by")?.as_name()?,
+            authorized_by: need("authorized_by")?.as_caption()?,
             price: need("price")?.parse(parse_price)?,
         });
     };

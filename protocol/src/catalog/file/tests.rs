@@ -92,6 +92,12 @@ fn a_mistake_is_reported_with_its_line_and_its_mend() {
 }
 
 #[test]
+fn a_caption_may_hold_any_spaces_and_joined_emoji() {
+    let file = LimitsFile::parse(&SAMPLE.replace("burst = 6000", "unit = 'API\u{a0}calls 👩\u{200d}💻'")).unwrap();
+    assert_eq!(file.limits[0].unit.as_deref(), Some("API calls 👩\u{200d}💻"));
+}
+
+#[test]
 fn limits_on_one_resource_share_a_home() {
     let limit = |name, home| format!("[[limit]]\nname = '{name}'\nresource = 'r'\nconcurrent = 1\nhome = '{home}'\n");
     assert!(LimitsFile::parse(&(limit("a", "eu") + &limit("b", "eu"))).is_ok());

@@ -4,7 +4,7 @@ use toml::Value;
 
 use crate::catalog::notation::{price_text, span_text};
 use crate::catalog::{QuantityFields, Scalar};
-use crate::limit::{Limit, OnPartition, Over, Pattern, Quantity, Selector};
+use crate::limit::{Limit, OnPartition, Over, Override, Pattern, Quantity, Selector};
 
 struct Lines(String);
 
@@ -65,7 +65,7 @@ pub(super) fn resource(name: &str) -> String {
     lines.0
 }
 
-pub(super) fn limit(limit: &Limit) -> String {
+pub fn limit_text<'a>(limit: &Limit, overrides: impl IntoIterator<Item = &'a Override>) -> String {
     let usual = Limit::new("", "", limit.quantity.clone());
     let mut lines = Lines("[[limit]]\n".to_owned());
     lines.put("name", limit.name.as_str());
@@ -89,7 +89,7 @@ pub(super) fn limit(limit: &Limit) -> String {
     lines.put_some("unit", limit.unit.as_deref());
     lines.put_some("adjustable", limit.adjustable.then_some(true));
     lines.put_count("auto_approve_up_to", limit.auto_approve_up_to);
-    for rule in &limit.overrides {
+    for rule in overrides {
         lines.0 += "\n[[limit.override]]\n";
         lines.put_selector("when", &rule.when);
         lines.put_quantity(&rule.quantity, Some(&limit.quantity));
