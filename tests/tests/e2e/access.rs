@@ -6,6 +6,8 @@ use quotamesh_tests::{Cluster, Plan, Reply, eventually, quotamesh, until};
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use crate::persistent::{change, command};
+
 const LIMITS: &str = "[[limit]]\nname = 'seats'\nresource = 'seats'\nper = ['org']\nbudget = '10/year'\n\
                       adjustable = true\nauto_approve_up_to = 20\n";
 
@@ -72,7 +74,7 @@ async fn an_increase_is_approved_by_a_second_person_or_the_rule_and_audited() {
     let admin = |node: usize, token| cluster[node].admin.with_token(token);
     let ask = async |budget: &str| {
         let body = json!({"limit": "seats", "labels": {"org": "acme"}, "budget": budget, "reason": "launch", "wait_ms": 60_000});
-        admin(0, &support).post("/v1/increases", &body).await
+        change(&admin(0, &support), Method::POST, "/v1/increases", &body).await
     };
     let size = async || {
         let look = json!({"resource": "seats", "labels": {"org": "acme"}, "amount": 0});
@@ -81,17 +83,19 @@ async fn an_increase_is_approved_by_a_second_person_or_the_rule_and_audited() {
     ask("9/year").await.expect(409);
     assert_eq!(ask("20/year").await.expect(201)["decided_by"], "auto_approve_up_to");
     let id = ask("50/year").await.expect(201)["id"].as_str().unwrap().to_owned();
-    admin(1, &support).post(&format!("/v1/increases/{id}/approve"), &json!({})).await.expect(403);
+    change(&admin(1, &support), Method::POST, &format!("/v1/increases/{id}/approve"), &json!({})).await.expect(403);
     assert_eq!(size().await, 20);
 
-    let pending = cluster[2].cli(&["increases", "list", "--state", "pending", "--token", &finance]).await.ok();
+    let pending = command(&cluster[2], &["increases", "list", "--state", "pending", "--token", &finance]).await.ok();
     assert!(pending.contains(&id) && pending.contains("budget=50/year"), "{pending}");
-    cluster[2].cli(&["increases", "approve", &id, "--reason", "paid", "--wait", "60s", "--token", &finance]).await.ok();
+    command(&cluster[2], &["increases", "approve", &id, "--reason", "paid", "--wait", "60s", "--token", &finance])
+        .await
+        .ok();
     assert_eq!(size().await, 50);
-    admin(0, &finance).post(&format!("/v1/increases/{id}/deny"), &json!({})).await.expect(409);
+    change(&admin(0, &finance), Method::POST, &format!("/v1/increases/{id}/deny"), &json!({})).await.expect(409);
 
     let file = json!({"file": LIMITS.replace("10/year", "11/year"), "reason": "new plan"});
-    assert!(admin(1, &support).post("/v1/catalog/apply", &file).await.status < 300);
+    assert!(change(&admin(1, &support), Method::POST, "/v1/catalog/apply", &file).await.status < 300);
     for (action, actor, reason, before, after) in [
         ("increase.approve", "finance", "paid", "20/year", "50/year"),
         ("limit.change", "support", "new plan", "10/year", "11/year"),
@@ -136,7 +140,7 @@ async fn without_tokens_a_web_page_changes_nothing_and_nobody_approves() {
     }
     assert_eq!(admin.get("/v1/limits/seats/overrides").await.expect(200)["overrides"], json!([]));
     let request = ["increases", "request", "seats", "org=acme", "--to", "budget=99/year", "--json"];
-    let id = cluster[0].cli(&request).await.json()["id"].as_str().unwrap().to_owned();
-    assert!(cluster[0].cli(&["increases", "approve", &id]).await.error().contains("nobody approves their own"));
-    assert_eq!(cluster[0].cli(&["increases", "deny", &id, "--json"]).await.json()["state"], "denied");
+    let id = command(&cluster[0], &request).await.json()["id"].as_str().unwrap().to_owned();
+    assert!(command(&cluster[0], &["increases", "approve", &id]).await.error().contains("nobody approves their own"));
+    assert_eq!(command(&cluster[0], &["increases", "deny", &id, "--json"]).await.json()["state"], "denied");
 }

@@ -1,7 +1,10 @@
 //! Changing limits on a running mesh.
 
 use quotamesh_tests::{Cluster, Plan, Printed, Process, Reply, eventually, quotamesh, until};
+use reqwest::Method;
 use serde_json::{Value, json};
+
+use crate::persistent::{change, command};
 
 /// Long enough for a loaded machine: a change that is in force returns at once.
 const WAIT_MS: u64 = 60_000;
@@ -13,10 +16,10 @@ fn budget(name: &str, amount: u64) -> String {
     )
 }
 
-async fn with_file(node: &Process, command: &str, text: &str, flags: &[&str]) -> Printed {
+async fn with_file(node: &Process, verb: &str, text: &str, flags: &[&str]) -> Printed {
     let path = node.directory.join("edit.toml");
     std::fs::write(&path, text).unwrap();
-    node.cli(&[&["limits", command, path.to_str().unwrap()], flags].concat()).await
+    command(node, &[&["limits", verb, path.to_str().unwrap()], flags].concat()).await
 }
 
 async fn apply(node: &Process, text: &str) -> String {
@@ -87,7 +90,9 @@ async fn a_budget_that_is_raised_and_then_lowered_below_its_usage_shows_the_trut
         assert_eq!(spend(node, 1).await.expect(429)["limits"][0]["remaining"], 0, "at {}", node.name);
     }
 
-    assert!(cluster[0].cli(&["limits", "rollback", "--wait", "60s"]).await.ok().contains("Version 4 is in force"));
+    assert!(
+        command(&cluster[0], &["limits", "rollback", "--wait", "60s"]).await.ok().contains("Version 4 is in force")
+    );
     assert_eq!(drain(&cluster).await, 8);
 }
 
@@ -98,7 +103,7 @@ async fn no_refusal_outlives_the_change_that_lifted_it() {
     apply(&cluster[0], &budget("tokens", 4)).await;
     assert_eq!(drain(&cluster).await, 1);
     let more = json!({"budget": "9/year", "wait_ms": WAIT_MS});
-    cluster[1].admin.put("/v1/limits/tokens/overrides?org=acme", &more).await.expect(200);
+    change(&cluster[1].admin, Method::PUT, "/v1/limits/tokens/overrides?org=acme", &more).await.expect(200);
     assert_eq!(drain(&cluster).await, 5);
 
     let rate =
@@ -138,7 +143,7 @@ async fn old_versions_stay_readable_at_every_node_through_crashes() {
     cluster.start_all().await;
     for node in &cluster.nodes {
         let versions = eventually("the history is whole", async || {
-            let versions = node.cli(&["limits", "history", "--json"]).await.json()["versions"].take();
+            let versions = command(node, &["limits", "history", "--json"]).await.json()["versions"].take();
             versions.get(2).is_some().then_some(versions)
         });
         let versions = versions.await;
@@ -146,10 +151,10 @@ async fn old_versions_stay_readable_at_every_node_through_crashes() {
             (&versions[0]["changes"], &versions[1]["reasons"]),
             (&json!(["reset tokens"]), &json!(["new plan"]))
         );
-        let first = node.cli(&["limits", "show", "1"]).await.ok();
+        let first = command(node, &["limits", "show", "1"]).await.ok();
         assert!(first.contains("5/year") && !first.contains("pages"), "{first}");
     }
-    let shown = cluster[0].cli(&["limits", "show"]).await.ok();
+    let shown = command(&cluster[0], &["limits", "show"]).await.ok();
     assert!(with_file(&cluster[0], "diff", &shown, &[]).await.ok().contains("No change from version 3"));
     cluster[0].check(&json!({"resource": "pages", "labels": {"org": "a"}, "config_version": 2})).await.expect(409);
 }
@@ -185,10 +190,11 @@ async fn a_cut_off_node_refuses_an_edit_or_holds_it_and_a_conflict_waits_for_a_p
     cluster.relay.heal();
 
     becomes(leader, "22/year").await;
-    let sides = leader.cli(&["limits", "conflicts"]).await.ok();
+    let sides = command(leader, &["limits", "conflicts"]).await.ok();
+    eprintln!("{sides}");
     assert!(sides.lines().any(|line| line.contains("3/year") && line.contains("2/year")), "{sides}");
     let id = &leader.admin.get("/v1/catalog/conflicts").await.expect(200)["conflicts"][0]["edits"][0]["id"];
-    cut_off.cli(&["limits", "settle", "tokens", "--keep", id.as_str().unwrap()]).await.ok();
+    command(cut_off, &["limits", "settle", "tokens", "--keep", id.as_str().unwrap()]).await.ok();
     becomes(leader, "\"2/year").await;
     assert_eq!(catalog(leader).await["conflicts"], json!([]));
     assert!(!catalog(leader).await["file"].as_str().unwrap().contains("never"));
@@ -225,24 +231,29 @@ async fn overrides_outlive_apply_leave_the_version_alone_and_expire() {
     let (admin, size) = (&cluster[1].admin, async || spend(&cluster[2], 0).await.body["limits"][0]["limit"].take());
     let entry = |org: &str| json!({"labels": {"org": org}, "budget": "1,000/year"});
     let bulk = |entries: Value| json!({"overrides": entries, "wait_ms": WAIT_MS});
-    let misspelt =
-        admin.post(PATH, &bulk(json!([entry("a"), {"labels": {"org": "b"}, "bugdet": 1}]))).await.expect(400);
+    let misspelt = change(admin, Method::POST, PATH, &bulk(json!([entry("a"), {"labels": {"org": "b"}, "bugdet": 1}])))
+        .await
+        .expect(400);
     assert_eq!(misspelt["field"], "overrides[1].bugdet");
-    admin.put(&format!("{PATH}?ogr=acme"), &json!({"budget": "1/year"})).await.expect(400);
-    admin.put(&format!("{PATH}?org=acme"), &json!({"rate": "1/s"})).await.expect(400);
-    let made = admin.post(PATH, &bulk(json!([entry("acme"), entry("b"), entry("c")]))).await.expect(200);
+    change(admin, Method::PUT, &format!("{PATH}?ogr=acme"), &json!({"budget": "1/year"})).await.expect(400);
+    change(admin, Method::PUT, &format!("{PATH}?org=acme"), &json!({"rate": "1/s"})).await.expect(400);
+    let made =
+        change(admin, Method::POST, PATH, &bulk(json!([entry("acme"), entry("b"), entry("c")]))).await.expect(200);
     assert_eq!(made["config_version"], 1);
     apply(&cluster[0], &budget("tokens", 6)).await;
     assert_eq!(size().await, 1000);
 
-    admin.delete(&format!("{PATH}?org=b&wait_ms={WAIT_MS}")).await.expect(200);
+    change(admin, Method::DELETE, &format!("{PATH}?org=b&wait_ms={WAIT_MS}"), &json!({})).await.expect(200);
     let first = admin.get(&format!("{PATH}?count=1")).await.expect(200);
     let second = admin.get(&format!("{PATH}?cursor={}", first["next"].as_str().unwrap())).await.expect(200);
     assert_eq!(second, json!({"overrides": [{"labels": {"org": "c"}, "budget": "1000/year"}], "next": null}));
 
     until("an override with an expiry is set", async || {
         let soon = jiff::Timestamp::now() + std::time::Duration::from_secs(3);
-        admin.put(&format!("{PATH}?org=acme"), &json!({"budget": "7/year", "expires_at": soon})).await.status < 300
+        change(admin, Method::PUT, &format!("{PATH}?org=acme"), &json!({"budget": "7/year", "expires_at": soon}))
+            .await
+            .status
+            < 300
     })
     .await;
     until("it expires", async || size().await == 6).await;

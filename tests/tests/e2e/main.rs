@@ -8,4 +8,5 @@ mod founding;
 mod membership;
 mod mesh_security;
 mod metering;
+mod persistent;
 mod proxies;
