@@ -191,7 +191,6 @@ async fn a_cut_off_node_refuses_an_edit_or_holds_it_and_a_conflict_waits_for_a_p
 
     becomes(leader, "22/year").await;
     let sides = command(leader, &["limits", "conflicts"]).await.ok();
-    eprintln!("{sides}");
     assert!(sides.lines().any(|line| line.contains("3/year") && line.contains("2/year")), "{sides}");
     let id = &leader.admin.get("/v1/catalog/conflicts").await.expect(200)["conflicts"][0]["edits"][0]["id"];
     command(cut_off, &["limits", "settle", "tokens", "--keep", id.as_str().unwrap()]).await.ok();
