@@ -105,6 +105,8 @@ fn raft_config(lease: Duration) -> anyhow::Result<openraft::Config> {
         election_timeout_min: shortest,
         election_timeout_max: shortest * 13 / 8,
         enable_pre_vote: Some(true),
+        // A node whose disk went back in time stops itself; it must not take the leader with it.
+        allow_log_reversion: Some(true),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_KEPT),
         max_in_snapshot_log_to_keep: ENTRIES_KEPT,
         install_snapshot_timeout: 3_600_000,
@@ -180,8 +182,12 @@ impl Consensus {
     }
 
     /// Begins a new log that carries on from `charter`, as if an earlier leader had sent it as a snapshot.
+    /// It does nothing if one has begun.
     pub async fn found_from(&self, charter: Charter, founders: &[Identity]) -> anyhow::Result<()> {
         const NOBODY: u64 = 0;
+        if self.raft.with_raft_state(|state| state.local_committed().is_some()).await? {
+            return Ok(());
+        }
         let last = Some(LogIdOf::<Types>::new_term_index(charter.epoch, charter.index));
         let meta = SnapshotMetaOf::<Types> {
             last_log_id: last,

@@ -108,10 +108,22 @@ impl Founding {
             }
         }
         self.node.set_obstacle(None);
-        if self.restored.is_some() {
-            self.node.journal().append(|writes| writes.erase(Fact::Restored.key()));
+        if self.restored.is_some()
+            && let Err(error) = self.finish_restore().await
+        {
+            return self.node.fail(format!("cannot found a mesh from the backup: {error:#}"));
         }
         tracing::info!(members = self.node.charter().present().count(), "a member of the mesh");
+    }
+
+    async fn finish_restore(&self) -> anyhow::Result<()> {
+        let founders = self.allegiance.lock().await.clone().map(|held| held.founders).unwrap_or_default();
+        // A crash may have come between storing the charter and beginning the log.
+        if !founders.is_empty() {
+            self.node.consensus().found_from(Charter::clone(&self.node.charter()), &founders).await?;
+        }
+        self.node.journal().append(|writes| writes.erase(Fact::Restored.key()));
+        Ok(())
     }
 
     async fn step(&self) -> anyhow::Result<()> {
@@ -176,7 +188,9 @@ impl Founding {
         }
         consensus.found(&founders).await?;
         let lease = self.node.config().lease.into();
-        self.node.propose(Entry::Found { lease, members: founders, catalog: self.catalog.clone() }).await?;
+        let entry = Entry::Found { lease, members: founders, catalog: self.catalog.clone() };
+        consensus.rehearse(&entry)?;
+        self.node.propose(entry).await?;
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Making links: dialling every seed and member, and accepting those who dial in.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -109,6 +109,8 @@ async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
                 peers.answered.lock().insert(address.clone(), link.peer);
                 peers.adopt(link);
             }
+            // Under a name that all nodes share, each would take itself for the first seed, and found a mesh.
+            Err(Refusal::Myself) if resolver.found.len() > 1 => sleep(DIAL_EVERY).await,
             Err(Refusal::Myself) => _ = peers.answered.lock().insert(address.clone(), peers.id),
             Err(Refusal::Silent) => complain(Refusal::Silent.to_string()),
             Err(refusal) => {
@@ -129,21 +131,25 @@ struct Resolver<'a> {
 
 impl Resolver<'_> {
     async fn next(&mut self, endpoint: &Endpoint) -> anyhow::Result<SocketAddr> {
+        let local = endpoint.local_addr()?;
         if self.at.is_none_or(|at| at.elapsed() > RESOLVE_EVERY) {
-            let local = endpoint.local_addr()?;
-            let is_usable =
-                |to: &SocketAddr| to.is_ipv4() == local.is_ipv4() || (to.is_ipv4() && local.ip().is_unspecified());
             // While the name service is down, the last addresses are the best guess.
             if let Ok(found) = tokio::net::lookup_host(self.address).await {
-                let found: Vec<_> = found.filter(is_usable).collect();
+                let found: Vec<_> = found.filter(|to| can_reach(local.ip(), to.ip())).collect();
                 if found.iter().collect::<BTreeSet<_>>() != self.found.iter().collect() {
                     self.found = found;
                 }
             }
             self.at = Some(Instant::now());
         }
-        anyhow::ensure!(!self.found.is_empty(), "the name has no address that the --mesh socket can reach");
+        anyhow::ensure!(!self.found.is_empty(), "it has no address that --mesh {local} can reach");
         self.found.rotate_left(1);
         Ok(self.found[0])
     }
+}
+
+/// A socket on `[::]` reaches IPv4 too, and one on loopback reaches nothing else.
+fn can_reach(local: IpAddr, to: IpAddr) -> bool {
+    let has_family = to.is_ipv4() == local.is_ipv4() || (to.is_ipv4() && local.is_unspecified());
+    has_family && (to.is_loopback() || !local.is_loopback())
 }

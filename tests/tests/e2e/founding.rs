@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use quotamesh_tests::{Cluster, Plan, Process, until};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 async fn members(node: &Process) -> Vec<Value> {
     node.mesh_view().await["members"].as_array().cloned().unwrap_or_default()
@@ -107,4 +107,57 @@ async fn an_empty_disk_takes_neither_an_old_members_place_nor_founds_a_second_me
     waits_for(&cluster[0], "retire it first").await;
     assert!(members(&cluster[1]).await.iter().any(|member| member["id"] == before));
     assert!(members(&cluster[0]).await.is_empty());
+}
+
+#[tokio::test]
+async fn seeds_may_be_host_names_that_differ_from_the_advertised_address() {
+    let cluster = Cluster::prepare(Plan { nodes: 2, ..Plan::default() });
+    let seeds = format!("{},{}", cluster[0].advertise, cluster[1].advertise).replace("127.0.0.1", "localhost");
+    cluster.nodes.iter().for_each(|node| node.set_flag("--seeds", &seeds));
+    cluster.start_all().await;
+    cluster.settled(2).await;
+}
+
+#[tokio::test]
+async fn a_node_that_was_away_while_the_log_was_compacted_catches_up_from_a_snapshot() {
+    let mut cluster =
+        Cluster::three("[[limit]]\nname = 'api'\nresource = 'api'\nper = ['tenant']\nrate = '30/s'").await;
+    cluster[2].stop().await;
+    let leader = cluster[cluster.leader().await].clone();
+    let path = |tenant| format!("/v1/limits/api/overrides?tenant={tenant}");
+    // Several times the entries that the log keeps.
+    for tenant in 0..400 {
+        let set = leader.admin.put(&path(tenant), &json!({"rate": "60/s", "wait_ms": 0})).await;
+        assert!((200..300).contains(&set.status), "{}", set.text);
+    }
+    leader.restart().await;
+    cluster[2].start().await;
+    cluster.grow().await;
+    cluster.settled(4).await;
+    for node in &cluster.nodes[2..] {
+        for tenant in [0, 399] {
+            assert_eq!(node.admin.get(&path(tenant)).await.expect(200)["rate"], "60/s");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_node_whose_disk_went_back_in_time_stops_and_the_others_go_on() {
+    let cluster = Cluster::three("").await;
+    let (node, copy) = (&cluster[2], cluster.directory.path().join("copy"));
+    node.stop().await;
+    assert!(std::process::Command::new("cp").arg("-R").args([&node.data_dir(), &copy]).status().unwrap().success());
+    for _ in 0..2 {
+        node.start().await;
+        cluster.settled(3).await;
+        node.stop().await;
+    }
+    let leader = cluster.leader().await;
+    node.destroy();
+    std::fs::rename(copy, node.data_dir()).unwrap();
+    node.spawn();
+    assert_eq!(node.exited().await.code(), Some(1));
+    assert!(node.log().contains("back in time"), "{}", node.log());
+    assert!(cluster[leader].is_running());
+    cluster.leader_among(&[0, 1]).await;
 }
