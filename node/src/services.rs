@@ -44,13 +44,12 @@ pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
     let admin = crate::inspect::routes(node)
         // For `quotamesh check`, which knows only the admin port.
         .merge(http::checks::routes(node))
-        .merge(crate::membership::api::routes(node))
         .merge(catalog)
-        .merge(crate::dashboard::routes())
-        .merge(crate::backup::routes(node));
+        .merge(crate::dashboard::routes());
     let (meter, meter_public, meter_admin) = crate::meter::start(node)?;
     let metrics = crate::metrics::routes(crate::metrics::Sources { node: node.clone(), editor, meter: meter.clone() });
     let (public, admin) = (public.merge(meter_public), admin.merge(meter_admin).merge(metrics));
+    let admin = admin.merge(crate::membership::api::routes(node, &meter)).merge(crate::backup::routes(node, &meter));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
     Ok(Routes { public, admin, access, meter, ports: Ports::prepare(node)? })

@@ -20,9 +20,9 @@ pub use restore::{restore, verify};
 use tokio::sync::mpsc;
 
 use self::format::Encoder;
-use crate::Node;
 use crate::http::Problem;
 use crate::store::Tap;
+use crate::{Metering, Node};
 
 const CHARTER: [Space; 3] = [Space::Charter, Space::Limits, Space::Overrides];
 const RECORDS: [Space; 4] = [Space::Catalog, Space::Logs, Space::Meter, Space::Pages];
@@ -36,8 +36,8 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 #[openapi(paths(download))]
 pub(crate) struct AdminApi;
 
-pub(crate) fn routes(node: &Node) -> Router {
-    Router::new().route("/v1/backup", post(download)).with_state(node.clone())
+pub(crate) fn routes(node: &Node, meter: &Metering) -> Router {
+    Router::new().route("/v1/backup", post(download)).with_state((node.clone(), meter.clone()))
 }
 
 fn is_in(spaces: &[Space], key: &[u8]) -> bool {
@@ -51,9 +51,13 @@ fn is_backed_up(key: &[u8]) -> bool {
 /// A backup, taken while the node goes on serving
 #[utoipa::path(post, path = "/v1/backup",
     responses((status = 200, description = "The file", content_type = "application/octet-stream")))]
-async fn download(State(node): State<Node>) -> Result<Response, Problem> {
+async fn download(State((node, meter)): State<(Node, Metering)>) -> Result<Response, Problem> {
     if !node.charter().is_founded() {
         return Err(Problem::conflict("this node is not yet a member of a mesh, so it has nothing to back up"));
+    }
+    let missing = meter.missing_nodes(true).await?;
+    if !missing.is_empty() {
+        tracing::warn!(?missing, "the backup may lack the latest usage of members that cannot be reached");
     }
     node.synced(node.journal().end()).await;
     let tap = node.store().tap(is_backed_up).ok_or_else(|| Problem::conflict("a backup is being taken already"))?;

@@ -1,8 +1,8 @@
 //! `/v1/members` on the admin port.
 
-use axum::Router;
 use axum::extract::State;
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use quotamesh_protocol::charter::{Entry, Member};
 use quotamesh_protocol::meter::Audit;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use super::retirement::Retirement;
 use crate::access::Actor;
 use crate::http::{Json, Path, Problem};
 use crate::inspect::mesh::{MemberView, MeshView};
+use crate::meter::Metering;
 use crate::{Node, ProposeError};
 
 #[derive(utoipa::OpenApi)]
@@ -44,13 +45,14 @@ struct Forgiven {
     limit: String,
 }
 
-pub(crate) fn routes(node: &Node) -> Router {
+pub(crate) fn routes(node: &Node, meter: &Metering) -> Router {
     Router::new()
         .route("/v1/members", get(list))
         .route("/v1/members/{member}/drain", post(drain))
         .route("/v1/members/{member}/retirement", get(retirement))
         .route("/v1/members/{member}/retire", post(retire))
         .route("/v1/limits/{name}/forgive", post(forgive))
+        .layer(Extension(meter.clone()))
         .with_state(node.clone())
 }
 
@@ -123,6 +125,7 @@ fn plan(node: &Node, member: &Member) -> Result<Retirement, Problem> {
     responses((status = 200, description = "It is retired", body = Retirement)))]
 async fn retire(
     State(node): State<Node>,
+    Extension(meter): Extension<Metering>,
     actor: Actor,
     Path(name): Path<String>,
     Json(Retire { confirm, reason }): Json<Retire>,
@@ -131,6 +134,11 @@ async fn retire(
     let plan = plan(&node, &member)?;
     if plan.needs_confirmation && !confirm {
         let detail = "it is not drained, so what it holds would count as spent; read its `retirement`, then confirm";
+        return Err(Problem::conflict(detail).at("confirm"));
+    }
+    // Once it is retired nobody hears it, so the last of its usage is fetched first.
+    if !confirm && meter.missing_nodes(true).await?.contains(&plan.name) {
+        let detail = "some of its usage may not have reached this node; start it and try again, or confirm";
         return Err(Problem::conflict(detail).at("confirm"));
     }
     super::retire(&node, &member.identity, actor.name(), reason).await?;

@@ -16,18 +16,21 @@ use super::{Peers, quic};
 
 /// Attempts overlap, so that the first one after a partition heals does not wait for the last to give up.
 const DIAL_EVERY: Duration = Duration::from_millis(250);
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
-/// The pause before asking again an address that has answered, and refused.
-const REFUSED_PAUSE: Duration = Duration::from_secs(1);
+/// For TLS, and then for the greeting.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// A peer that has answered is given this long before it is dialled again: it is busy, or has refused.
+const ANSWERED_PAUSE: Duration = Duration::from_secs(2);
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 /// Handshakes at once with nodes that have yet to prove the secret.
 const MAX_STRANGERS: usize = 512;
 /// Anyone can dial in, so refusing them must not fill the log.
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 
-async fn handshake(peers: Arc<Peers>, connecting: Connecting) -> Result<Link, Refusal> {
-    let greeted = async { Link::greet(&peers, connecting.await.map_err(|_| Refusal::Silent)?).await };
-    timeout(HANDSHAKE_TIMEOUT, greeted).await.unwrap_or(Err(Refusal::Silent))
+async fn handshake(peers: Arc<Peers>, connecting: Connecting, answered: impl FnOnce()) -> Result<Link, Refusal> {
+    let connection = timeout(CONNECT_TIMEOUT, connecting).await.ok().and_then(Result::ok).ok_or(Refusal::Silent)?;
+    answered();
+    timeout(GREETING_TIMEOUT, Link::greet(&peers, connection)).await.unwrap_or(Err(Refusal::Silent))
 }
 
 pub async fn accept(peers: Arc<Peers>, endpoint: Endpoint) {
@@ -44,7 +47,7 @@ pub async fn accept(peers: Arc<Peers>, endpoint: Endpoint) {
         let Ok(connecting) = incoming.accept() else { continue };
         let (peers, complained) = (peers.clone(), complained.clone());
         peers.life.clone().spawn(async move {
-            match handshake(peers.clone(), connecting).await {
+            match handshake(peers.clone(), connecting, || {}).await {
                 Ok(link) => peers.adopt(link),
                 Err(Refusal::Silent | Refusal::Myself) => {}
                 Err(refusal) => {
@@ -83,6 +86,7 @@ pub async fn dial_all(peers: Arc<Peers>, endpoint: Endpoint, seeds: Vec<String>)
 async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
     let mut resolver = Resolver { address: &address, found: Vec::new(), at: None };
     let mut attempts = JoinSet::new();
+    let next_dial = Arc::new(Mutex::new(Instant::now()));
     let mut last_complaint = String::new();
     let mut complain = |complaint: String| {
         if !complaint.is_empty() && complaint != last_complaint {
@@ -94,9 +98,11 @@ async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
         if peers.is_linked_at(&address) {
             attempts.abort_all();
             complain(String::new());
-        } else {
+        } else if *next_dial.lock() <= Instant::now() {
+            let next_dial = next_dial.clone();
+            let answered = move || *next_dial.lock() = Instant::now() + ANSWERED_PAUSE;
             match resolver.next(&endpoint).await.and_then(|to| Ok(endpoint.connect(to, quic::PROTOCOL)?)) {
-                Ok(connecting) => _ = attempts.spawn(handshake(peers.clone(), connecting)),
+                Ok(connecting) => _ = attempts.spawn(handshake(peers.clone(), connecting, answered)),
                 Err(error) => complain(error.to_string()),
             }
         }
@@ -106,17 +112,18 @@ async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
         };
         match outcome {
             Ok(link) => {
+                *next_dial.lock() = Instant::now();
                 peers.answered.lock().insert(address.clone(), link.peer);
                 peers.adopt(link);
             }
             // Under a name that all nodes share, each would take itself for the first seed, and found a mesh.
-            Err(Refusal::Myself) if resolver.found.len() > 1 => sleep(DIAL_EVERY).await,
+            Err(Refusal::Myself) if resolver.found.len() > 1 => {}
             Err(Refusal::Myself) => _ = peers.answered.lock().insert(address.clone(), peers.id),
+            Err(Refusal::Silent) if peers.is_linked_at(&address) => {}
             Err(Refusal::Silent) => complain(Refusal::Silent.to_string()),
             Err(refusal) => {
                 complain(refusal.to_string());
-                attempts = JoinSet::new();
-                sleep(REFUSED_PAUSE).await;
+                attempts.abort_all();
             }
         }
     }

@@ -8,7 +8,7 @@ use quinn::{Connection, ConnectionError, Side};
 use quotamesh_protocol::NodeId;
 use quotamesh_protocol::codec::{self, WIRE_FORMAT};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::secret::Proof;
 use super::{MeshId, Peers, frame, quic};
@@ -17,8 +17,10 @@ use crate::identity::id_of;
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(200);
 /// After this much silence, messages take another way if there is one.
 const SUSPECT_AFTER: Duration = Duration::from_millis(700);
-/// After this much, the link is closed and dialled afresh. QUIC's own timers back off for too long.
-const DEAD_AFTER: Duration = Duration::from_secs(2);
+/// After this much the link is down: calls on it fail, and the peer is dialled afresh.
+const DOWN_AFTER: Duration = Duration::from_secs(2);
+/// Until this much, a heartbeat brings it up again, so that a peer that is only slow needs no handshake.
+const DEAD_AFTER: Duration = Duration::from_secs(20);
 const MAX_GREETING_BYTES: usize = 1_024;
 /// Calls in flight for services other than Raft, each counting once for every MiB. Half of the
 /// streams stay free, so that consensus never waits for one.
@@ -66,6 +68,7 @@ pub struct Link {
     pub connection: Connection,
     pub calls: Semaphore,
     pub posts: Arc<Semaphore>,
+    is_up: watch::Sender<bool>,
     session: Session,
     heard: Mutex<Heard>,
 }
@@ -158,7 +161,7 @@ impl Link {
                 let _ = send.finish();
                 if admitted.is_err() {
                     // The dialler draws its own conclusion from the greeting, which closing would discard.
-                    let _ = tokio::time::timeout(DEAD_AFTER, connection.closed()).await;
+                    let _ = tokio::time::timeout(DOWN_AFTER, connection.closed()).await;
                 }
             }
             admitted.map(|()| (session, greeting))
@@ -171,6 +174,7 @@ impl Link {
             connection,
             calls: Semaphore::new(CALL_BUDGET as usize),
             posts: Arc::new(Semaphore::new(MAX_QUEUED_POSTS)),
+            is_up: watch::Sender::new(true),
             session,
             heard: Mutex::new(Heard { at: Instant::now(), sees: greeting.sees }),
         })
@@ -190,8 +194,10 @@ impl Link {
                     }
                 }
                 _ = beats.tick() => {
-                    if self.heard.lock().at.elapsed() > DEAD_AFTER {
-                        break Refusal::Silent;
+                    match self.heard.lock().at.elapsed() {
+                        silence if silence > DEAD_AFTER => break Refusal::Silent,
+                        silence if silence > DOWN_AFTER => self.set_up(false),
+                        _ => {}
                     }
                     let _ = self.connection.send_datagram(self.session.greeting(peers).into());
                 }
@@ -205,7 +211,16 @@ impl Link {
         let greeting = self.session.authenticate(peers, bytes)?;
         self.session.admit(peers, &greeting)?;
         *self.heard.lock() = Heard { at: Instant::now(), sees: greeting.sees };
+        self.set_up(true);
         Ok(())
+    }
+
+    fn set_up(&self, is_up: bool) {
+        self.is_up.send_if_modified(|was_up| std::mem::replace(was_up, is_up) != is_up);
+    }
+
+    pub async fn until_up_is(&self, wanted: bool) {
+        let _ = self.is_up.subscribe().wait_for(|is_up| *is_up == wanted).await;
     }
 
     pub fn is_sound(&self) -> bool {

@@ -94,7 +94,7 @@ pub struct Peers {
     socket: Option<Socket>,
     charter: watch::Receiver<Arc<Charter>>,
     mesh: RwLock<Option<MeshId>>,
-    /// For each peer, oldest first. The oldest sound one is used, which keeps messages in order.
+    /// The links that are up, oldest first. The oldest sound one is used, which keeps messages in order.
     links: RwLock<BTreeMap<NodeId, Vec<Arc<Link>>>>,
     /// The node that last answered at each address that this one dials.
     answered: Mutex<BTreeMap<String, NodeId>>,
@@ -202,7 +202,7 @@ impl Peers {
     }
 
     pub fn route(&self, to: NodeId) -> Option<Route> {
-        let link = self.link_toward(to, true)?;
+        let link = self.link_toward(to, to != self.id)?;
         Some(Route { via: (link.peer != to).then_some(link.peer), round_trip: link.connection.rtt() })
     }
 
@@ -215,6 +215,11 @@ impl Peers {
 
     fn adopt(self: &Arc<Self>, link: Link) {
         let link = Arc::new(link);
+        self.enlist(&link);
+        self.life.spawn(self.clone().run_link(link));
+    }
+
+    fn enlist(&self, link: &Arc<Link>) {
         let mut links = self.links.write();
         let to_peer = links.entry(link.peer).or_default();
         if to_peer.is_empty() {
@@ -226,8 +231,16 @@ impl Peers {
             old.connection.close(0u32.into(), b"");
         }
         to_peer.push(link.clone());
-        drop(links);
-        self.life.spawn(self.clone().run_link(link));
+    }
+
+    fn delist(&self, link: &Arc<Link>, why: &Refusal) {
+        let mut links = self.links.write();
+        let Some(to_peer) = links.get_mut(&link.peer) else { return };
+        to_peer.retain(|other| !Arc::ptr_eq(other, link));
+        if to_peer.is_empty() {
+            links.remove(&link.peer);
+            tracing::warn!(peer = self.name_of(link.peer), "disconnected: {why}");
+        }
     }
 
     async fn run_link(self: Arc<Self>, link: Arc<Link>) {
@@ -236,24 +249,27 @@ impl Peers {
                 let (receive, reply) = tokio::select! {
                     Ok(receive) = link.connection.accept_uni() => (receive, None),
                     Ok((reply, receive)) = link.connection.accept_bi() => (receive, Some(reply)),
-                    else => return std::future::pending::<Refusal>().await,
+                    else => return std::future::pending().await,
                 };
                 let is_post = reply.is_none();
                 let task = self.clone().receive(link.peer, receive, reply).map(drop).boxed();
                 if is_post { self.life.start(task) } else { self.life.spawn(task) }
             }
         };
+        let follow = async {
+            loop {
+                link.until_up_is(false).await;
+                self.delist(&link, &Refusal::Silent);
+                link.until_up_is(true).await;
+                self.enlist(&link);
+            }
+        };
         let why = tokio::select! {
             why = link.keep_alive(&self) => why,
-            why = listen => why,
+            never = listen => never,
+            never = follow => never,
         };
-        let mut links = self.links.write();
-        let Some(to_peer) = links.get_mut(&link.peer) else { return };
-        to_peer.retain(|other| !Arc::ptr_eq(other, &link));
-        if to_peer.is_empty() {
-            links.remove(&link.peer);
-            tracing::warn!(peer = self.name_of(link.peer), "disconnected: {why}");
-        }
+        self.delist(&link, &why);
     }
 
     pub fn name_of(&self, node: NodeId) -> String {
@@ -344,7 +360,10 @@ impl Peers {
             frame::write_message(send, header, body).await?;
             frame::read_last_piece(receive, MAX_MESSAGE_BYTES).await
         };
-        timeout(allowed, exchange).await.unwrap_or(Err(CallError::Unreachable))
+        tokio::select! {
+            answer = timeout(allowed, exchange) => answer.unwrap_or(Err(CallError::Unreachable)),
+            () = link.until_up_is(false) => Err(CallError::Unreachable),
+        }
     }
 }
 

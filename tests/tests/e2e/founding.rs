@@ -90,6 +90,7 @@ async fn leadership_rotates_through_every_voter_even_round_a_broken_link() {
     let cluster = Cluster::start(Plan { flags: &[("--rotate-every", "1s")], ..Plan::default() }).await;
     cluster.relay.cut_one_way(0, 2);
     until("eu reaches ap through us", async || members(&cluster[0]).await[0]["via"] == "us").await;
+    assert!(members(&cluster[0]).await[1]["via"].is_null(), "a node needs no detour to itself");
     let mut leaders = BTreeSet::new();
     until("each has led", async || {
         leaders.insert(cluster.leader().await);
