@@ -100,8 +100,42 @@ pub fn next_expiry(charter: &Charter) -> Option<i64> {
 pub fn expire(charter: &Charter, time_ms: i64) -> Option<Proposal> {
     let author = Author { name: "expiry".to_owned(), reason: None, time_ms };
     charter.live_limits().find_map(|active| {
-        let expired = active.key_overrides.iter().filter(|(_, rule)| rule.expires_ms.is_some_and(|ms| ms <= time_ms));
-        let changes = expired.map(|(key, _)| (key.clone(), None)).take(MAX_CHANGES).collect();
-        propose(active, changes, &author, "override.expire")
+        let expired = active.key_overrides.iter().filter(|(_, rule)| rule.is_expired(time_ms));
+        let keys: Vec<Key> = expired.map(|(key, _)| key.clone()).take(MAX_CHANGES).collect();
+        let removal =
+            propose(active, keys.iter().map(|key| (key.clone(), None)).collect(), &author, "override.expire")?;
+        Some(Proposal { entry: Entry::Expire { limit: active.limit.name.clone(), keys, wall_ms: time_ms }, ..removal })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::charter::{CatalogChange, Identity};
+    use crate::{NodeId, Span};
+
+    #[test]
+    fn an_override_renewed_while_its_expiry_is_on_the_way_stays() {
+        let founder = Identity {
+            id: NodeId(1),
+            name: String::new(),
+            region: String::new(),
+            address: String::new(),
+            public_key: [0; 32],
+        };
+        let limit = Limit { per: vec!["org".to_owned()], ..Limit::new("seats", "seats", Quantity::Allocation(5)) };
+        let catalog = CatalogChange { put: vec![limit], ..CatalogChange::default() };
+        let set = |org, expires_ms| {
+            let rule = KeyOverride { quantity: Quantity::Allocation(9), expires_ms: Some(expires_ms) };
+            Entry::Overrides { limit: "seats".to_owned(), changes: vec![(Key::of([org]), Some(rule))] }
+        };
+        let mut charter = Charter::default();
+        charter.apply(1, 1, Entry::Found { lease: Span::ZERO, members: vec![founder], catalog }).unwrap();
+        charter.apply(2, 1, set("lapsed", 100)).unwrap();
+        charter.apply(3, 1, set("renewed", 100)).unwrap();
+        let expiry = expire(&charter, 100).unwrap().entry;
+        charter.apply(4, 2, set("renewed", 900)).unwrap();
+        charter.apply(5, 2, expiry).unwrap();
+        assert_eq!(charter.limit("seats").unwrap().key_overrides.keys().collect::<Vec<_>>(), [&Key::of(["renewed"])]);
+    }
 }

@@ -32,6 +32,12 @@ pub enum Entry {
         limit: String,
         changes: Vec<(Key, Option<KeyOverride>)>,
     },
+    /// Removes those of these keys' overrides that have run out by `wall_ms`; one renewed meanwhile stays.
+    Expire {
+        limit: String,
+        keys: Vec<Key>,
+        wall_ms: i64,
+    },
     /// Frees the stock of this limit that retired members held.
     Forgive(String),
     /// The leader of `epoch` saw the member's lease of `generation` run out.
@@ -80,6 +86,12 @@ pub struct KeyOverride {
     pub quantity: Quantity,
     /// When the leader removes it, in Unix milliseconds.
     pub expires_ms: Option<i64>,
+}
+
+impl KeyOverride {
+    pub fn is_expired(&self, wall_ms: i64) -> bool {
+        self.expires_ms.is_some_and(|expires_ms| expires_ms <= wall_ms)
+    }
 }
 
 /// How far a member has durably acted on the log.

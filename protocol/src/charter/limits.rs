@@ -246,6 +246,13 @@ impl Charter {
         Ok(())
     }
 
+    pub(super) fn expire_overrides(&mut self, name: &str, keys: Vec<Key>, wall_ms: i64) -> Result<(), Rejected> {
+        let overrides = &self.limit_mut(name)?.key_overrides;
+        let expired = keys.into_iter().filter(|key| overrides.get(key).is_some_and(|rule| rule.is_expired(wall_ms)));
+        let changes = expired.map(|key| (key, None)).collect();
+        self.change_overrides(name, changes)
+    }
+
     pub(super) fn write_off(&mut self, parts: Parts, wall_ms: i64) {
         for active in
             Arc::make_mut(&mut self.limits).values_mut().filter(|active| active.limit.quantity.kind() != Kind::Rate)

@@ -141,6 +141,7 @@ impl Charter {
             Entry::Retire { node, wall_ms } => self.retire(node, wall_ms),
             Entry::Catalog(change) => self.change_catalog(change),
             Entry::Overrides { limit, changes } => self.change_overrides(&limit, changes),
+            Entry::Expire { limit, keys, wall_ms } => self.expire_overrides(&limit, keys, wall_ms),
             Entry::Forgive(limit) => self.forgive(&limit),
             Entry::Reclaim { node, generation, epoch } => self.reclaim(node, generation, epoch),
             Entry::Return(node) => self.begin_return(node),
