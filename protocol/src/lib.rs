@@ -15,6 +15,7 @@ pub mod limiter;
 pub mod mesh;
 pub mod meter;
 pub mod request;
+pub mod reservation;
 pub mod signing;
 mod time;
 pub mod units;

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::limit::Kind;
+use crate::reservation::Reservation;
 use crate::{Span, Time};
 
 pub const MAX_LABELS: usize = 64;
@@ -20,7 +21,10 @@ pub struct Request<'a> {
     pub charges: &'a [Charge<'a>],
     /// Shortens the limits' own `max_wait`.
     pub max_wait: Option<Span>,
+    /// A repeat with the same id and labels gets the first answer, and charges nothing.
     pub request_id: Option<&'a str>,
+    /// Makes it a reservation, which expires after this long. It needs a `request_id`.
+    pub reserve_for: Option<Span>,
     pub config_version: Option<u64>,
     /// Envoy's reading: an unknown resource, or a limit whose `per` label is missing, does not apply.
     pub lenient: bool,
@@ -31,6 +35,13 @@ pub struct Charge<'a> {
     pub resource: &'a str,
     pub labels: &'a [(&'a str, &'a str)],
     pub amount: u64,
+}
+
+impl Request<'_> {
+    /// The longest that the caller will wait.
+    pub(crate) fn patience(&self) -> Span {
+        self.max_wait.unwrap_or(MAX_WAIT).min(MAX_WAIT)
+    }
 }
 
 impl<'a> Charge<'a> {
@@ -52,6 +63,10 @@ pub struct Decision {
     pub decided_at: Time,
     /// Whether the request waited for another node, or in a queue.
     pub waited: bool,
+    /// The answer that its `request_id` was first given; nothing was charged now.
+    pub is_repeat: bool,
+    /// What an admitted reservation has made, as it now stands.
+    pub reservation: Option<Box<Reservation>>,
 }
 
 /// Where one matching limit stands after the decision.
@@ -82,7 +97,7 @@ pub enum Refusal {
     ShareUnreachable,
     /// A `stop` limit, at a node whose lease has ended.
     NoLease,
-    /// A new key, past the limit's `max_keys`.
+    /// A new key, past the limit's `max_keys`; or a new reservation at a node that has no room for it.
     TooManyKeys,
     OverLimit,
     /// More than the whole limit.
@@ -98,12 +113,20 @@ pub enum Invalid {
     MissingLabel { limit: String, label: String },
     #[error("config_version is {asked}, but the active version is {active}")]
     ConfigVersion { asked: u64, active: u64 },
+    #[error("this request_id has been used already, with other amounts")]
+    ReusedId,
     #[error("{field}: {problem}")]
     Field { field: String, problem: String },
 }
 
 /// Receives a decision that had to wait for a peer or the disk. It only hands the decision on.
 pub type Reply = Box<dyn FnOnce(Result<Decision, Invalid>) + Send>;
+
+impl Invalid {
+    pub fn field(field: &str, problem: impl Into<String>) -> Invalid {
+        Invalid::Field { field: field.to_owned(), problem: problem.into() }
+    }
+}
 
 impl Decision {
     pub fn is_allowed(&self) -> bool {

@@ -21,6 +21,13 @@ pub struct Now {
     pub wall_ms: i64,
 }
 
+impl Now {
+    /// What the wall clock should show after `span`.
+    pub fn wall_after(self, span: Span) -> i64 {
+        self.wall_ms.saturating_add_unsigned(span.millis_rounded_up())
+    }
+}
+
 impl Span {
     pub const ZERO: Span = Span(0);
 

@@ -111,6 +111,7 @@ impl From<Invalid> for Problem {
             Invalid::UnknownResource(_) => Problem::not_found(&invalid).at("resource"),
             Invalid::MissingLabel { label, .. } => Problem::bad_request(format_args!("labels.{label}"), &invalid),
             Invalid::ConfigVersion { .. } => Problem::conflict(&invalid).at("config_version"),
+            Invalid::ReusedId => Problem::new(StatusCode::UNPROCESSABLE_ENTITY, &invalid).at("request_id"),
             Invalid::Field { field, problem } => Problem::bad_request(field, problem),
         }
     }

@@ -145,12 +145,19 @@ impl ActiveLimit {
         self.own_quantity(key).unwrap_or_else(|| self.limit.class_quantity(self.limit.class_of(key)))
     }
 
+    /// The most of a stock that the mesh may admit for a key: its size, and what may be billed beyond that.
+    pub fn ceiling(&self, key: &Key) -> u64 {
+        self.quantity_for(key).size() + self.limit.over.overage_cap()
+    }
+
     /// What retired members held of a key's stock in the window of that number.
     pub fn written_off(&self, key: &Key, window: i64) -> Tokens {
         self.write_offs.iter().fold(Tokens::ZERO, |lost, write_off| match write_off.sizes.quantity_for(key) {
             Quantity::Budget { calendar, .. } if window > calendar.window_at(write_off.wall_ms).number => lost,
-            quantity => {
-                lost + (Tokens::whole(quantity.size()) - lost).max(Tokens::ZERO).portion(write_off.parts, WHOLE)
+            _ => {
+                lost + (Tokens::whole(write_off.sizes.ceiling(key)) - lost)
+                    .max(Tokens::ZERO)
+                    .portion(write_off.parts, WHOLE)
             }
         })
     }

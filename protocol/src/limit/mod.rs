@@ -158,6 +158,18 @@ impl Limit {
     }
 }
 
+impl Over {
+    /// False for the policies that let a request pass whatever is left.
+    pub fn refuses(&self) -> bool {
+        !matches!(self, Over::Degrade | Over::Shadow)
+    }
+
+    /// What may be admitted beyond the limit, and billed.
+    pub fn overage_cap(&self) -> u64 {
+        if let Over::Bill { overage_cap, .. } = self { (*overage_cap).min(crate::units::MAX_AMOUNT) } else { 0 }
+    }
+}
+
 impl Quantity {
     pub fn kind(&self) -> Kind {
         match self {

@@ -19,6 +19,9 @@ pub(crate) struct Book {
     pub hasher: Hasher,
     pub shards: Box<[Padded]>,
     live_keys: AtomicU64,
+    /// Requests let pass while a peer was out of reach, and when that may next raise an alert.
+    pub waived_cut_off: AtomicU64,
+    pub next_alert: AtomicU64,
     /// Locked last, and never with the journal held by the same thread.
     pub forgotten: Mutex<Forgotten>,
 }
@@ -35,6 +38,7 @@ pub(crate) struct Shard {
     pub closed: bool,
     pub allowed: u64,
     pub refused: u64,
+    pub waived: u64,
     pub refusals: Refusals,
     /// The last window of the limit's own calendar that was worked out.
     window: Window,
@@ -52,11 +56,20 @@ impl Book {
                 closed: false,
                 allowed: 0,
                 refused: 0,
+                waived: 0,
                 refusals: Refusals::default(),
                 window: Window::default(),
             }))
         };
-        Book { id, shards: (0..count).map(shard).collect(), hasher, live_keys: 0.into(), forgotten: Mutex::default() }
+        Book {
+            id,
+            shards: (0..count).map(shard).collect(),
+            hasher,
+            live_keys: 0.into(),
+            waived_cut_off: 0.into(),
+            next_alert: 0.into(),
+            forgotten: Mutex::default(),
+        }
     }
 
     /// Uses bits that the table's own index does not.

@@ -5,19 +5,23 @@ use smallvec::SmallVec;
 
 use super::Limiter;
 use super::book::{Shard, window_number};
+use super::demand::Lack;
 use super::directory::{Row, Rows};
 use super::judge::{Verdict, unopened_status};
-use super::slot::{Account, Slot};
+use super::slot::Slot;
 use super::terms::Terms;
+use super::turns::Tenant;
 use crate::journal::Position;
-use crate::limit::Window;
-use crate::request::{Decision, Invalid, MAX_WAIT, Refusal, Request};
-use crate::units::Tokens;
-use crate::{Now, Span};
+use crate::limit::{Over, Window};
+use crate::request::{Decision, Invalid, Refusal, Request};
+use crate::reservation::Memo;
+use crate::{NodeId, Now, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Attempt {
     First,
+    /// The first, once its tenant's turn to write has come.
+    InTurn,
     /// A waiter tries again; its demand has been counted already.
     Again,
     /// A waiter tries for the last time.
@@ -28,28 +32,47 @@ pub(crate) enum Outcome {
     /// The answer, which may be given once the journal is durable up to the position.
     Decided(Decision, Option<Position>),
     /// Nothing is charged or held. The request lacks these amounts, and may wait this long for them.
-    Wait(Vec<(Account, Tokens)>, Span),
+    Wait(Vec<Lack>, Span, Tenant),
+    /// Nothing is charged: the tenant's earlier writes must reach the disk first.
+    Deferred(Tenant),
+    /// Another node decides, and may keep the request waiting this long.
+    Elsewhere(NodeId, Span, Tenant),
+}
+
+/// One try at one request.
+#[derive(Clone, Copy)]
+pub(crate) struct Case<'a> {
+    pub now: Now,
+    pub request: &'a Request<'a>,
+    pub attempt: Attempt,
 }
 
 /// A row with its shard locked.
-struct Opened {
+pub(super) struct Opened {
     guard: usize,
     place: Option<usize>,
-    window: Option<Window>,
-    verdict: Verdict,
+    pub window: Option<Window>,
+    pub verdict: Verdict,
+    pub is_charged: bool,
 }
 
 /// Every shard that a request touches, locked in one global order.
-struct Locked<'a> {
-    rows: &'a [Row<'a>],
+pub(super) struct Locked<'a> {
+    pub rows: &'a [Row<'a>],
     opened: SmallVec<[Opened; 3]>,
     guards: SmallVec<[MutexGuard<'a, Shard>; 3]>,
 }
 
+impl Attempt {
+    pub fn is_first(self) -> bool {
+        matches!(self, Attempt::First | Attempt::InTurn)
+    }
+}
+
 impl<'a> Locked<'a> {
-    fn judge(rows: &'a [Row<'a>], now: Now, has_lease: bool) -> Locked<'a> {
+    fn judge(rows: &'a [Row<'a>], case: Case<'_>, has_lease: bool) -> Locked<'a> {
         let mut locked = Locked { rows, opened: SmallVec::new(), guards: SmallVec::new() };
-        let mut last = None;
+        let (now, mut last) = (case.now, None);
         for row in rows {
             let at = (row.book.id, row.book.shard_of(row.hash));
             if last.replace(at) != Some(at) {
@@ -59,25 +82,30 @@ impl<'a> Locked<'a> {
             let shard = &mut *locked.guards[guard];
             let window = shard.window_at(&row.key, now.wall_ms);
             let place = row.book.open(shard, row.hash, &row.key, window_number(window), now.time, row.limit.max_keys);
-            let verdict = place
-                .map_or_else(Verdict::Refused, |place| shard.table.slots[place].judge(&shard.terms, row, has_lease));
-            locked.opened.push(Opened { guard, place: place.ok(), window, verdict });
+            let verdict = place.map_or_else(Verdict::Refused, |place| {
+                let slot = &mut shard.table.slots[place];
+                match slot.judge(&shard.terms, row, has_lease) {
+                    Verdict::Fits if slot.has_queue(row) && case.attempt.is_first() => Verdict::Short,
+                    verdict => verdict,
+                }
+            });
+            locked.opened.push(Opened { guard, place: place.ok(), window, verdict, is_charged: false });
         }
         locked
     }
 
     /// Visits the rows that have a slot.
-    fn each(&mut self, mut visit: impl FnMut(&Row<'_>, Verdict, &mut Slot, &Terms)) {
-        for (row, opened) in self.rows.iter().zip(&self.opened) {
+    pub fn each(&mut self, mut visit: impl FnMut(&Row<'_>, &mut Opened, &mut Slot, &Terms)) {
+        for (row, opened) in self.rows.iter().zip(&mut self.opened) {
             let shard = &mut *self.guards[opened.guard];
             if let Some(place) = opened.place {
-                visit(row, opened.verdict, &mut shard.table.slots[place], &shard.terms);
+                visit(row, opened, &mut shard.table.slots[place], &shard.terms);
             }
         }
     }
 
-    fn any(&self, test: impl Fn(Verdict) -> bool) -> bool {
-        self.opened.iter().any(|opened| test(opened.verdict))
+    pub fn any(&self, test: impl Fn(&Row<'_>, Verdict) -> bool) -> bool {
+        self.rows.iter().zip(&self.opened).any(|(row, opened)| test(row, opened.verdict))
     }
 
     /// Reports on every row, and counts the decision.
@@ -85,11 +113,19 @@ impl<'a> Locked<'a> {
         for (row, opened) in self.rows.iter().zip(&self.opened) {
             let shard = &mut *self.guards[opened.guard];
             let slot = opened.place.map(|place| &shard.table.slots[place]);
-            let refusal = match opened.verdict {
+            let mut refusal = match opened.verdict {
                 Verdict::Fits | Verdict::Emergency => None,
+                // It has just been charged, so whether the mesh had enough shows in what is left.
+                Verdict::Short if opened.is_charged => slot.map(|slot| slot.shortage(&shard.terms, 0)),
                 Verdict::Short => slot.map(|slot| slot.shortage(&shard.terms, row.need)),
                 Verdict::Refused(refusal) => Some(refusal),
             };
+            if let Some(waived) = refusal.take_if(|_| !row.limit.over.refuses()).filter(|_| is_allowed) {
+                let degrades = row.limit.over == Over::Degrade;
+                decision.degraded |= degrades;
+                // A shadow never waits for a loan, so a shortage that a loan would cover is not an excess.
+                shard.waived += u64::from(degrades || waived != Refusal::ShareUnreachable);
+            }
             decision.limits.push(match slot {
                 Some(slot) => slot.status(&shard.terms, row, opened.window, now, refusal),
                 None => unopened_status(&shard.terms, row, refusal),
@@ -105,99 +141,85 @@ impl<'a> Locked<'a> {
             let mut refusing = decision.limits.iter().filter(|status| status.refusal.is_some());
             decision.retry_after = refusing.try_fold(Span::ZERO, |latest, status| Some(latest.max(status.reset?)));
         }
+        if decision.limits.len() > 1 {
+            decision.limits.sort_by_key(|status| status.charge);
+        }
     }
 }
 
 impl Limiter {
     pub(crate) fn attempt(&self, now: Now, request: &Request<'_>, attempt: Attempt) -> Result<Outcome, Invalid> {
+        let case = Case { now, request, attempt };
+        if request.request_id.is_none() && request.reserve_for.is_none() {
+            self.route(case, None)
+        } else {
+            self.attempt_once(case)
+        }
+    }
+
+    /// Finds the request's limits, and the node that decides for them.
+    pub(crate) fn route(&self, case: Case<'_>, memo: Option<Memo<'_>>) -> Result<Outcome, Invalid> {
         let directory = self.directory.load();
-        let waited = attempt != Attempt::First;
-        let mut decision =
-            Decision { config_version: directory.version, decided_at: now.time, waited, ..Decision::default() };
+        let (decided_at, waited) = (case.now.time, !case.attempt.is_first());
+        let decision = Decision { config_version: directory.version, decided_at, waited, ..Decision::default() };
+        let refuse = |refusal| Ok(Outcome::Decided(Decision { refusal: Some(refusal), ..decision.clone() }, None));
         let mut rows = Rows::new();
-        let unjudged = match directory.version {
-            0 => Some(Refusal::ShareUnreachable),
-            _ => (!directory.find_rows(request, &mut rows)?).then_some(Refusal::NeverFits),
-        };
-        if unjudged.is_some() {
-            return Ok(Outcome::Decided(Decision { refusal: unjudged, ..decision }, None));
+        if directory.version == 0 {
+            return refuse(Refusal::ShareUnreachable);
+        } else if !directory.find_rows(case.request, &mut rows)? {
+            return refuse(Refusal::NeverFits);
         }
-        let mut locked = Locked::judge(&rows, now, self.has_lease(now.time));
-        let is_allowed = !locked.any(|verdict| matches!(verdict, Verdict::Short | Verdict::Refused(_)));
-        let mut position = None;
-        if is_allowed {
-            match self.charge(&mut locked) {
-                Ok(written) => position = written,
-                Err(refusal) => return Ok(Outcome::Decided(Decision { refusal: Some(refusal), ..decision }, None)),
-            }
-        }
-        locked.each(|row, verdict, slot, terms| self.note_demand(row, verdict, slot, terms, attempt, is_allowed));
-        if !is_allowed && let Some(wait) = self.try_to_wait(&mut locked, now, request, attempt) {
-            return Ok(wait);
-        }
-        locked.conclude(now, is_allowed, &mut decision);
-        drop(locked);
-        if request.charges.len() > 1 {
-            decision.limits.sort_by_key(|status| status.charge);
-        }
-        Ok(Outcome::Decided(decision, position))
-    }
-
-    /// Charges every row, and writes those that are durable as one batch.
-    fn charge(&self, locked: &mut Locked<'_>) -> Result<Option<Position>, Refusal> {
-        let is_written = |row: &Row<'_>, verdict, slot: &Slot, terms: &Terms| {
-            row.amount > 0 && (verdict == Verdict::Emergency || terms.is_durable(slot))
-        };
-        let mut any_written = false;
-        locked.each(|row, verdict, slot, terms| any_written |= is_written(row, verdict, slot, terms));
-        if any_written && self.journal.is_backlogged() {
-            return Err(Refusal::ShareUnreachable);
-        }
-        locked.each(|row, verdict, slot, terms| slot.charge(terms, row.amount, verdict));
-        Ok(any_written.then(|| {
-            self.journal.append(|writes| {
-                locked.each(|row, verdict, slot, terms| {
-                    if is_written(row, verdict, slot, terms) {
-                        slot.store(terms, writes);
-                    }
-                })
-            })
-        }))
-    }
-
-    /// Waits only if every shortage is one that peers may be able to make up.
-    fn try_to_wait(
-        &self,
-        locked: &mut Locked<'_>,
-        now: Now,
-        request: &Request<'_>,
-        attempt: Attempt,
-    ) -> Option<Outcome> {
-        if attempt == Attempt::Last || locked.any(|verdict| matches!(verdict, Verdict::Refused(_))) {
-            return None;
-        }
-        let mut patience = request.max_wait.unwrap_or(MAX_WAIT).min(MAX_WAIT);
-        locked.each(|row, verdict, slot, terms| {
-            if verdict == Verdict::Short {
-                let may_help = attempt == Attempt::Again || self.peers_may_cover(slot, terms, row.need, now.time);
-                patience = patience.min(if may_help { row.limit.max_wait } else { Span::ZERO });
-            }
-        });
-        if patience == Span::ZERO {
-            return None;
-        }
-        let mut lacking = Vec::new();
-        locked.each(|row, verdict, slot, _| {
-            if verdict == Verdict::Short {
-                let need = Tokens::whole(row.need);
-                lacking.push((slot.account(row.book.id), need));
-                if let Some(signal) = slot.signal_mut().filter(|_| attempt == Attempt::First) {
-                    signal.spare -= need;
-                    signal.waiting += 1;
+        if rows.iter().any(|row| row.limit.home.is_some() || !row.is_rate()) {
+            super::home::require_reservation(case.request, &mut rows)?;
+            match self.decider(&rows)? {
+                Some(node) if node == self.id => {}
+                Some(node) => {
+                    let longest = rows.iter().map(|row| row.limit.max_wait).max().unwrap_or_default();
+                    let tenant = Tenant::of(case.request, &rows);
+                    return Ok(Outcome::Elsewhere(node, case.request.patience().min(longest), tenant));
                 }
+                None => return refuse(Refusal::ShareUnreachable),
+            }
+        }
+        let is_new_reservation = |_: &&Memo<'_>| case.request.reserve_for.is_some();
+        if memo.as_ref().filter(is_new_reservation).is_some_and(|memo| !memo.has_room(Tenant::of(case.request, &rows)))
+        {
+            return refuse(Refusal::TooManyKeys);
+        }
+        Ok(self.decide(case, &rows, decision, memo))
+    }
+
+    fn decide(&self, case: Case<'_>, rows: &[Row<'_>], mut decision: Decision, memo: Option<Memo<'_>>) -> Outcome {
+        let mut locked = Locked::judge(rows, case, self.has_lease(case.now.time));
+        let fits = !locked.any(|_, verdict| verdict.is_lacking());
+        if !fits {
+            self.note_demand(&mut locked, case, Verdict::Short);
+            if let Some(wait) = self.try_to_wait(&mut locked, case) {
+                return wait;
+            }
+        }
+        let is_allowed = fits || !locked.any(|row, verdict| verdict.is_lacking() && row.limit.over.refuses());
+        let is_written = locked.choose_charges(case.request, is_allowed);
+        if is_written && let Some(obstacle) = self.obstacle_to_writing(case, rows, &decision) {
+            return obstacle;
+        }
+        locked.each(|row, opened, slot, terms| {
+            if opened.is_charged {
+                slot.charge(terms, row.amount, opened.verdict, case.request.reserve_for.is_some());
             }
         });
-        lacking.dedup();
-        Some(Outcome::Wait(lacking, patience))
+        if is_allowed {
+            // A request that another limit refused would not have used this one.
+            self.note_demand(&mut locked, case, Verdict::Fits);
+        }
+        locked.conclude(case.now, is_allowed, &mut decision);
+        if !fits {
+            self.attend_to_excess(&mut locked, case.now, is_allowed);
+        }
+        // A refusal is remembered only if it was charged, so that a retry is not charged again.
+        let memo = memo.filter(|_| is_allowed || locked.opened.iter().any(|opened| opened.is_charged));
+        let position =
+            (is_written || memo.is_some()).then(|| self.write(&mut locked, case, is_written, memo, &mut decision));
+        Outcome::Decided(decision, position.flatten())
     }
 }

@@ -14,9 +14,9 @@ const MAX_FORGOTTEN_RANGES: usize = 32;
 pub(crate) struct Forgotten(Vec<(u32, u32)>);
 
 impl Slot {
-    /// The whole mesh's stock for this key.
+    /// The whole mesh's stock for this key, with what may be billed beyond the limit.
     pub fn stock(&self, terms: &Terms) -> Tokens {
-        let size = Tokens::whole(terms.active.quantity_for(&self.key).size());
+        let size = Tokens::whole(terms.active.ceiling(&self.key));
         size - terms.active.written_off(&self.key, self.window.into())
     }
 

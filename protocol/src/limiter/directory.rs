@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::book::Book;
 use crate::charter::{Charter, Declared};
+use crate::limit::Quantity;
 use crate::request::{Charge, Invalid, MAX_CHARGES, MAX_LABEL_BYTES, MAX_LABELS, Request};
 use crate::units::MAX_AMOUNT;
 use crate::{Key, LimitId};
@@ -42,6 +43,12 @@ pub(crate) struct Row<'a> {
 
 pub(crate) type Rows<'a> = SmallVec<[Row<'a>; 3]>;
 
+impl Row<'_> {
+    pub fn is_rate(&self) -> bool {
+        matches!(self.limit.quantity, Quantity::Rate(_))
+    }
+}
+
 impl Directory {
     pub fn new(charter: &Charter, books: BTreeMap<LimitId, Arc<Book>>) -> Directory {
         let mut resources: HashMap<String, Resource, FixedState> = HashMap::default();
@@ -65,7 +72,7 @@ impl Directory {
             return Err(Invalid::ConfigVersion { asked, active: self.version });
         }
         if request.charges.len() > MAX_CHARGES {
-            return Err(invalid("amounts", format!("a request charges at most {MAX_CHARGES} resources")));
+            return Err(Invalid::field("amounts", format!("a request charges at most {MAX_CHARGES} resources")));
         }
         let mut is_matched = true;
         for (position, charge) in request.charges.iter().enumerate() {
@@ -103,21 +110,18 @@ impl Directory {
     }
 }
 
-fn invalid(field: &str, problem: String) -> Invalid {
-    Invalid::Field { field: field.to_owned(), problem }
-}
-
 fn validate(charge: &Charge<'_>) -> Result<(), Invalid> {
     if charge.amount > MAX_AMOUNT {
-        return Err(invalid("amount", format!("an amount is at most {MAX_AMOUNT}")));
+        return Err(Invalid::field("amount", format!("an amount is at most {MAX_AMOUNT}")));
     }
     if charge.labels.len() > MAX_LABELS {
-        return Err(invalid("labels", format!("a request has at most {MAX_LABELS} labels")));
+        return Err(Invalid::field("labels", format!("a request has at most {MAX_LABELS} labels")));
     }
     match charge.labels.iter().find(|(_, value)| value.len() > MAX_LABEL_BYTES) {
-        Some((name, _)) => {
-            Err(invalid(&format!("labels.{name}"), format!("a label's value is at most {MAX_LABEL_BYTES} bytes")))
-        }
+        Some((name, _)) => Err(Invalid::field(
+            &format!("labels.{name}"),
+            format!("a label's value is at most {MAX_LABEL_BYTES} bytes"),
+        )),
         None => Ok(()),
     }
 }

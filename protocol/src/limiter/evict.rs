@@ -1,5 +1,6 @@
 //! Forgetting the keys that are no different from a new one, and the windows that are long over.
 
+use super::Limiter;
 use super::book::{Book, Shard, window_number};
 use crate::journal::Journal;
 use crate::units::Tokens;
@@ -8,7 +9,7 @@ use crate::{Now, Span};
 /// Slots examined under one lock, so that a check never waits long behind the sweep.
 const SLOTS_AT_A_TIME: usize = 512;
 
-/// An old window is kept at least this long after its last use, for late commits.
+/// An old window is kept at least this long after the next has ended, for late commits.
 const WINDOW_GRACE: Span = Span::from_secs(60);
 
 /// Where a pass over a book has got to.
@@ -20,7 +21,8 @@ pub(crate) struct Cursor {
 
 impl Book {
     /// Examines the next few slots. Gives the work done, and where to go on unless the pass is over.
-    pub fn evict(&self, journal: &Journal, now: Now, has_lease: bool, mut cursor: Cursor) -> (usize, Option<Cursor>) {
+    pub fn evict(&self, limiter: &Limiter, now: Now, mut cursor: Cursor) -> (usize, Option<Cursor>) {
+        let (journal, has_lease) = (&*limiter.journal, limiter.has_lease(now.time));
         let shard = &mut *self.lock(cursor.shard);
         let mut examined = 0;
         while examined < SLOTS_AT_A_TIME && cursor.place < shard.table.slots.len() && !shard.closed {
@@ -34,6 +36,9 @@ impl Book {
                 continue;
             }
             let mut slot = self.remove(shard, cursor.place);
+            if slot.signal().is_some() {
+                limiter.end_signal(&mut slot, &shard.terms);
+            }
             if slot.on_disk {
                 journal.append(|writes| slot.erase(self.id, writes));
             }
@@ -47,20 +52,23 @@ impl Book {
 
     fn is_spent_counter(&self, shard: &mut Shard, place: usize, journal: &Journal, now: Now) -> bool {
         let slot = &shard.table.slots[place];
-        if slot.signal().is_some() {
-            return false;
-        }
-        let idle_for = now.time - slot.updated;
-        if slot.balance == Tokens::ZERO && slot.used == 0 && slot.debtors().is_empty() {
-            return slot.extra.is_none() || idle_for > WINDOW_GRACE;
+        let is_untouched = slot.balance == Tokens::ZERO && slot.used == 0 && slot.debtors().is_empty();
+        if is_untouched && slot.tally().is_none() {
+            return slot.extra.is_none() || (slot.signal().is_none() && now.time - slot.updated > WINDOW_GRACE);
         }
         let (key, window) = (slot.key.clone(), slot.window);
-        // The node's own clock must agree that a window has passed: the wall clock may have jumped.
-        let is_over = idle_for > WINDOW_GRACE
-            && shard.window_at(&key, now.wall_ms).is_some_and(|current| {
-                window.saturating_add(1) < window_number(Some(current))
-                    && idle_for > Span::from_millis((current.end_ms - current.start_ms) as u64)
-            });
+        let Some(current) = shard.window_at(&key, now.wall_ms) else { return false };
+        let slot = &mut shard.table.slots[place];
+        if window.saturating_add(1) >= window_number(Some(current)) {
+            if slot.tally().is_some() {
+                slot.tally_mut().over_since = None;
+            }
+            return false;
+        }
+        // The node's own clock must agree that a window has passed: the wall clock may have jumped. The mesh
+        // goes on looking at a key in debt, so the time counts from here and not from the key's last use.
+        let over_for = now.time - *slot.tally_mut().over_since.get_or_insert(now.time);
+        let is_over = over_for > WINDOW_GRACE.max(Span::from_millis((current.end_ms - current.start_ms) as u64));
         if is_over {
             self.change_forgotten(journal, |forgotten| forgotten.add(window));
         }

@@ -1,5 +1,7 @@
 //! Looking at keys without changing them.
 
+use std::sync::atomic::Ordering;
+
 use super::Limiter;
 use super::book::window_number;
 use super::slot::Slot;
@@ -23,6 +25,8 @@ pub struct Holding {
     pub usable: bool,
     /// Stock used at this node.
     pub used: u64,
+    /// The part of `used` that open reservations hold.
+    pub reserved: u64,
     /// This node's estimate of what the whole mesh has left.
     pub remaining: u64,
     pub emergency_used: Tokens,
@@ -46,7 +50,22 @@ pub struct LoanView {
 pub struct Counts {
     pub allowed: u64,
     pub refused: u64,
+    /// Over the limit, and let pass by `degrade` or `shadow`.
+    pub waived: u64,
+    /// Let pass beyond this node's share while a peer was out of reach.
+    pub waived_cut_off: u64,
     pub live_keys: u64,
+}
+
+/// What a node is keeping for its callers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Requests that wait for units, for their turn to write, or for another node.
+    pub waiters: usize,
+    /// Reservations that are open, or hold an allocation.
+    pub reservations: usize,
+    /// The ids of requests that hold nothing any more.
+    pub remembered_ids: usize,
 }
 
 impl Limiter {
@@ -74,7 +93,8 @@ impl Limiter {
             balance: slot.free(terms),
             usable: (!terms.needs_lease() || self.has_lease(now)) && slot.debtors().is_empty(),
             used: slot.used,
-            remaining: slot.remaining(terms).floor(),
+            reserved: slot.reserved(),
+            remaining: slot.remaining(terms).floor().saturating_sub(terms.overage_cap),
             emergency_used: slot.emergency(),
             loans: loans.collect(),
             debtors: slot.debtors().to_vec(),
@@ -116,12 +136,20 @@ impl Limiter {
         (page, None)
     }
 
+    pub fn load(&self) -> Load {
+        let (reservations, remembered_ids) = self.desk.lock().counts();
+        Load { waiters: self.turns.lock().waiters(), reservations, remembered_ids }
+    }
+
     pub fn counts(&self, limit: LimitId) -> Counts {
         let directory = self.directory.load();
         let Some(book) = directory.books.get(&limit) else { return Counts::default() };
-        book.each_shard().fold(Counts { live_keys: book.live_keys(), ..Counts::default() }, |counts, shard| Counts {
+        let waived_cut_off = book.waived_cut_off.load(Ordering::Relaxed);
+        let whole = Counts { live_keys: book.live_keys(), waived_cut_off, ..Counts::default() };
+        book.each_shard().fold(whole, |counts, shard| Counts {
             allowed: counts.allowed + shard.allowed,
             refused: counts.refused + shard.refused,
+            waived: counts.waived + shard.waived,
             ..counts
         })
     }

@@ -18,10 +18,16 @@ pub(crate) enum Verdict {
     Refused(Refusal),
 }
 
+impl Verdict {
+    pub fn is_lacking(self) -> bool {
+        matches!(self, Verdict::Short | Verdict::Refused(_))
+    }
+}
+
 impl Slot {
     /// The most that the whole mesh could give this key at once.
     fn size(&self, terms: &Terms) -> u64 {
-        if terms.is_rate() { terms.rule(self).rate.burst } else { terms.active.quantity_for(&self.key).size() }
+        if terms.is_rate() { terms.rule(self).rate.burst } else { terms.active.ceiling(&self.key) }
     }
 
     /// An estimate of what the whole mesh has left: peers are taken to be as idle as new keys here
@@ -30,7 +36,9 @@ impl Slot {
         let reported = self.extra.as_ref().and_then(|extra| extra.spent_elsewhere);
         if !terms.is_rate() {
             let left = self.stock(terms) - self.spent(terms) - reported.unwrap_or_default();
-            return if self.debtors().is_empty() { left } else { Tokens::ZERO };
+            // What peers said may be old, but this node knows what it holds.
+            let is_sure = self.debtors().is_empty() && terms.active.limit.over.refuses();
+            return if is_sure && self.free(terms) > Tokens::ZERO { left.max(self.free(terms)) } else { left };
         }
         let rule = terms.rule(self);
         let elsewhere = WHOLE - self.held(terms).capacity;
@@ -61,7 +69,11 @@ impl Slot {
             return Verdict::Refused(Refusal::NeverFits);
         }
         if !self.debtors().is_empty() {
-            return Verdict::Refused(Refusal::OverLimit);
+            return match row.need {
+                0 if self.remaining(terms) >= Tokens::whole(1) => Verdict::Fits,
+                0 => Verdict::Refused(Refusal::OverLimit),
+                _ => Verdict::Short,
+            };
         }
         if has_lease {
             self.repay_emergency();
@@ -84,21 +96,39 @@ impl Slot {
         }
     }
 
-    pub fn charge(&mut self, terms: &Terms, amount: u64, verdict: Verdict) {
+    /// Takes `amount`, as debt if it does not fit.
+    pub fn charge(&mut self, terms: &Terms, amount: u64, verdict: Verdict, is_reservation: bool) {
         match verdict {
             Verdict::Emergency => self.extra_mut().emergency += Tokens::whole(amount),
-            _ => self.balance -= Tokens::whole(amount),
+            _ if terms.is_rate() => self.balance -= Tokens::whole(amount),
+            _ if is_reservation => {
+                let taken = self.take(amount);
+                self.tally_mut().reserved += taken;
+            }
+            _ => self.settle(amount as i64),
         }
-        if !terms.is_rate() {
-            self.used = self.used.saturating_add(amount);
+    }
+
+    /// How much of `amount` lies beyond the limit under `over = "bill"`, once `more` has been taken too.
+    /// It rests on this node's estimate; a statement works from the mesh's totals.
+    pub fn overage(&self, terms: &Terms, amount: u64, more: Tokens) -> u64 {
+        if terms.overage_cap == 0 {
+            return 0;
         }
+        let within = self.remaining(terms) - more + Tokens::whole(amount) - Tokens::whole(terms.overage_cap);
+        amount.saturating_sub(within.floor())
     }
 
     /// Why a charge that stayed short is refused: the limit is used up, or what is left is elsewhere.
     pub fn shortage(&self, terms: &Terms, need: u64) -> Refusal {
         let need = Tokens::whole(need);
         let refills_here = terms.is_rate() && need <= self.capacity(terms);
-        if !refills_here && self.remaining(terms) >= need { Refusal::ShareUnreachable } else { Refusal::OverLimit }
+        let is_queued_out = self.debtors().is_empty() && self.free(terms) >= need;
+        if !refills_here && !is_queued_out && self.remaining(terms) >= need {
+            Refusal::ShareUnreachable
+        } else {
+            Refusal::OverLimit
+        }
     }
 
     pub fn status(
@@ -109,13 +139,14 @@ impl Slot {
         now: Now,
         refusal: Option<Refusal>,
     ) -> LimitStatus {
-        let limit = self.size(terms);
+        let limit = self.size(terms) - terms.overage_cap;
         let mut status = LimitStatus { limit, quota: limit, ..unopened_status(terms, row, refusal) };
         status.remaining = match refusal {
             Some(Refusal::NoLease) => 0,
             Some(Refusal::OverLimit) => self.remaining(terms).floor().min(row.need.saturating_sub(1)),
             _ => self.remaining(terms).floor(),
-        };
+        }
+        .saturating_sub(terms.overage_cap);
         if terms.is_rate() {
             let rate = terms.rule(self).rate;
             (status.quota, status.window) = (rate.count, Some(rate.period));

@@ -2,101 +2,97 @@
 
 pub(crate) mod book;
 mod bucket;
+mod charge;
 pub(crate) mod check;
 mod counter;
 pub(crate) mod demand;
 pub(crate) mod directory;
 pub(crate) mod evict;
 mod foresee;
+pub(crate) mod home;
 mod inspect;
 mod judge;
+pub(crate) mod owned;
 mod refusals;
 pub(crate) mod reshape;
 pub(crate) mod slot;
 pub(crate) mod stored;
+pub(crate) mod submit;
 pub(crate) mod table;
+pub(crate) mod tally;
 pub(crate) mod terms;
+pub(crate) mod turns;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwap;
 pub use bucket::Gift;
 pub use foresee::{Outlook, Prospect};
-pub use inspect::{Counts, Holding, LoanView};
+pub use inspect::{Counts, Holding, Load, LoanView};
 use parking_lot::Mutex;
 pub use refusals::RecentRefusal;
 pub use slot::Account;
 
-use self::check::{Attempt, Outcome};
-use self::demand::{Inbox, OwnedRequest, Waiter};
+use self::book::Book;
+use self::demand::{Inbox, TENANT_BINS};
 use self::directory::Directory;
+use self::turns::Turns;
 use crate::charter::Charter;
-use crate::journal::{Journal, Position, Wake};
+use crate::journal::{Journal, Wake};
 use crate::meter::Recorder;
-use crate::request::{Decision, Invalid, Reply, Request};
-use crate::{Now, Time};
+use crate::reservation::desk::Desk;
+use crate::{LimitId, NodeId, Time};
 
 /// Decides requests, from any number of threads. A [`Mesh`](crate::mesh::Mesh) owns it and keeps its shares.
 pub struct Limiter {
+    pub(crate) id: NodeId,
     pub(crate) journal: Arc<Journal>,
     pub(crate) directory: ArcSwap<Directory>,
+    /// Every book, before the directory shows it to checks.
+    pub(crate) books: ArcSwap<BTreeMap<LimitId, Arc<Book>>>,
     pub(crate) charter: ArcSwap<Charter>,
     pub(crate) lease_until: AtomicU64,
     pub(crate) is_ready: AtomicBool,
     pub(crate) has_peers: AtomicBool,
     pub(crate) traded_keys: AtomicUsize,
-    pub(crate) waiters: AtomicUsize,
+    traded_by_tenant: Box<[AtomicUsize; TENANT_BINS]>,
+    /// Whether any peer is out of reach.
+    pub(crate) is_cut_off: AtomicBool,
+    pub(crate) turns: Mutex<Turns>,
+    pub(crate) desk: Mutex<Desk>,
     pub(crate) inbox: Mutex<Inbox>,
     pub(crate) wake: Wake,
     recorder: Recorder,
 }
 
 impl Limiter {
-    pub(crate) fn new(journal: Arc<Journal>, charter: Arc<Charter>, wake: Wake, recorder: Recorder) -> Limiter {
+    pub(crate) fn new(
+        id: NodeId,
+        journal: Arc<Journal>,
+        charter: Arc<Charter>,
+        wake: Wake,
+        recorder: Recorder,
+    ) -> Limiter {
         Limiter {
+            id,
             journal,
+            books: ArcSwap::default(),
             directory: ArcSwap::default(),
             charter: ArcSwap::new(charter),
             lease_until: 0.into(),
             is_ready: false.into(),
             has_peers: false.into(),
             traded_keys: 0.into(),
-            waiters: 0.into(),
+            traded_by_tenant: Box::new([const { AtomicUsize::new(0) }; TENANT_BINS]),
+            is_cut_off: false.into(),
+            turns: Mutex::default(),
+            desk: Mutex::default(),
             inbox: Mutex::default(),
             wake,
             recorder,
         }
-    }
-
-    /// `Ok(Some)` is the answer. On `Ok(None)`, `later` has been called, and its [`Reply`] gets the
-    /// answer after a sync or a transfer, from any thread.
-    pub fn check(
-        &self,
-        now: Now,
-        request: &Request<'_>,
-        later: impl FnOnce() -> Reply,
-    ) -> Result<Option<Decision>, Invalid> {
-        match self.attempt(now, request, Attempt::First)? {
-            Outcome::Decided(decision, None) => return Ok(Some(decision)),
-            Outcome::Decided(decision, position) => self.answer(later(), decision, position),
-            Outcome::Wait(lacking, patience) => {
-                let waiter = Waiter {
-                    request: OwnedRequest::of(request),
-                    reply: later(),
-                    arrived: now,
-                    deadline: now.time + patience,
-                    lacking,
-                };
-                self.waiters.fetch_add(1, Ordering::Relaxed);
-                self.post(|inbox| inbox.waiters.push(waiter));
-            }
-        }
-        Ok(None)
-    }
-
-    pub(crate) fn answer(&self, reply: Reply, decision: Decision, after: Option<Position>) {
-        self.journal.after(after.unwrap_or(0), move || reply(Ok(decision)));
     }
 
     /// Whether the node holds its share and the catalog. Once true, it stays so.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::book::Book;
 use super::counter::Forgotten;
 use super::slot::{Account, Slot};
+use super::tally::RECOVERED;
 use super::terms::{Rule, Share, Terms};
 use crate::charter::ActiveLimit;
 use crate::journal::Journal;
@@ -97,7 +98,12 @@ impl Reshape<'_> {
             true => named_keys(active).cloned().collect(),
             false => active.overrides_changed_since(&old.active).into_iter().cloned().collect(),
         };
+        let is_forgiven = active.write_offs.len() < old.active.write_offs.len();
         self.sweep(new, keys, affects_all, |slot, _, new| {
+            if is_forgiven {
+                // What an adjustment has recovered for this key must not be freed twice.
+                slot.send(RECOVERED, (-slot.sent_to(|peer| peer == RECOVERED)).max(Tokens::ZERO));
+            }
             if new.is_rate() && void.takes(new.rule(slot)) {
                 slot.balance = slot.balance.min(Tokens::ZERO);
             }
@@ -105,7 +111,7 @@ impl Reshape<'_> {
     }
 
     /// Gives up `parts` of the base share, leaving `share`, with their part of every balance. No loan may be out.
-    pub fn donate(&mut self, share: Share, parts: Parts) -> Donation {
+    pub fn donate(&mut self, share: Share, parts: Parts, to: NodeId) -> Donation {
         let old = self.book.terms();
         let mut new = Terms::new(old.active.clone(), share, self.now);
         new.idle = old.idle_at(self.now);
@@ -123,7 +129,10 @@ impl Reshape<'_> {
                 true => moved.min(old.rule(slot).capacity(parts)),
                 false => moved - slot.stock_share(old, parts),
             };
-            slot.balance -= balance;
+            match old.is_rate() {
+                true => slot.balance -= balance,
+                false => slot.send(to, balance),
+            }
             listed.push(Listed {
                 key: slot.key.clone(),
                 window: slot.window,
@@ -142,7 +151,7 @@ impl Reshape<'_> {
     }
 
     /// Takes on `parts` more, making `share`. Without a donation, a rate's new share is empty.
-    pub fn receive(&mut self, share: Share, parts: Parts, donation: Option<&Donation>, void: Void) {
+    pub fn receive(&mut self, share: Share, parts: Parts, from: NodeId, donation: Option<&Donation>, void: Void) {
         let old = self.book.terms();
         let mut new = Terms::new(old.active.clone(), share, self.now);
         new.idle = old.idle_at(self.now);
@@ -172,7 +181,7 @@ impl Reshape<'_> {
                     slot.balance += unlisted(&new.rules[usize::from(slot.class)]).min(new.rule(slot).capacity(parts))
                 }
                 (Some(entry), false) => {
-                    slot.balance += entry.balance;
+                    slot.send(from, -entry.balance);
                     entry.debtors.iter().for_each(|debtor| slot.set_debtor(*debtor, true));
                 }
                 // The donor may have spent its share of a window that it has since forgotten.

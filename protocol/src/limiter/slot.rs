@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use super::tally::Tally;
 use super::terms::Rule;
 use crate::units::{Parts, Tokens};
 use crate::{Key, LimitId, NodeId, Time};
@@ -46,6 +47,7 @@ pub(crate) struct Extra {
     /// What peers last said that they have spent.
     pub spent_elsewhere: Option<Tokens>,
     pub signal: Option<Box<Signal>>,
+    pub tally: Option<Box<Tally>>,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +84,8 @@ pub(crate) struct Signal {
     pub growth: i128,
     pub as_of: Time,
     pub waiting: u32,
+    /// Where it is counted, if a request started it.
+    pub tenant_bin: Option<u8>,
 }
 
 impl Session {
@@ -145,8 +149,9 @@ impl Slot {
     /// Frees `extra` once it says nothing.
     pub fn tidy(&mut self) {
         self.extra.take_if(|extra| {
-            let Extra { pinned, emergency, loans, debtors, spent_elsewhere, signal } = &**extra;
-            (pinned.is_none() && signal.is_none() && spent_elsewhere.is_none())
+            extra.tally.take_if(|tally| **tally == Tally::default());
+            let Extra { pinned, emergency, loans, debtors, spent_elsewhere, signal, tally } = &**extra;
+            (pinned.is_none() && tally.is_none() && signal.is_none() && spent_elsewhere.is_none())
                 && (loans.is_empty() && debtors.is_empty() && *emergency == Tokens::ZERO)
         });
     }

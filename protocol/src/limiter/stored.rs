@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::book::Book;
 use super::counter::Forgotten;
 use super::slot::Slot;
+use super::tally::Tally;
 use super::terms::{Idle, Terms};
 use crate::codec::DecodeError;
 use crate::disk::{Disk, Space};
@@ -32,6 +33,7 @@ enum Record {
         balance: Tokens,
         used: u64,
         debtors: Vec<NodeId>,
+        tally: Option<Box<Tally>>,
     },
 }
 
@@ -46,7 +48,8 @@ fn slot_key(limit: LimitId, slot: &Slot) -> Vec<u8> {
 impl Record {
     fn of(slot: &Slot, terms: &Terms) -> Record {
         if !terms.is_rate() {
-            return Record::Counter { balance: slot.balance, used: slot.used, debtors: slot.debtors().to_vec() };
+            let (debtors, tally) = (slot.debtors().to_vec(), slot.tally().cloned().map(Box::new));
+            return Record::Counter { balance: slot.balance, used: slot.used, debtors, tally };
         }
         let unlent = slot.unlent(terms);
         Record::Bucket {
@@ -62,7 +65,8 @@ impl Record {
                 (slot.balance, slot.updated, slot.extra_mut().emergency) =
                     (balance, earning_since.unwrap_or(now), emergency);
             }
-            Record::Counter { balance, used, debtors } => {
+            Record::Counter { balance, used, debtors, tally } => {
+                slot.extra_mut().tally = tally;
                 (slot.balance, slot.used, slot.extra_mut().debtors) = (balance, used, debtors)
             }
         }

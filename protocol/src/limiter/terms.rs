@@ -44,6 +44,7 @@ pub(crate) struct Terms {
     pub active: Arc<ActiveLimit>,
     pub name: SmolStr,
     pub kind: Kind,
+    pub overage_cap: u64,
     /// The base share, with cover if the limit takes it.
     pub own: Parts,
     pub frozen: bool,
@@ -53,8 +54,10 @@ pub(crate) struct Terms {
 }
 
 impl Rule {
-    pub fn of(quantity: &Quantity) -> Option<Rule> {
-        let &Quantity::Rate(rate) = quantity else { return None };
+    /// What may be billed beyond the burst is part of the bucket, so the same bound holds for it.
+    pub fn of(quantity: &Quantity, overage_cap: u64) -> Option<Rule> {
+        let &Quantity::Rate(mut rate) = quantity else { return None };
+        rate.burst += overage_cap;
         let refill = u128::from(rate.count) * GRAINS_PER_PART as u128 / u128::from(rate.period.0.max(1));
         Some(Rule { rate, refill, durable: rate.is_durable() })
     }
@@ -79,12 +82,14 @@ impl Rule {
 impl Terms {
     /// With idle buckets that are empty at `now`.
     pub fn new(active: Arc<ActiveLimit>, share: Share, now: Time) -> Terms {
-        let limit = &active.limit;
-        let rules: Vec<Rule> =
-            (0..=limit.patterns().len()).filter_map(|class| Rule::of(limit.class_quantity(class))).collect();
+        let (limit, overage_cap) = (&active.limit, active.limit.over.overage_cap());
+        let rules: Vec<Rule> = (0..=limit.patterns().len())
+            .filter_map(|class| Rule::of(limit.class_quantity(class), overage_cap))
+            .collect();
         Terms {
             name: limit.name.as_str().into(),
             kind: limit.quantity.kind(),
+            overage_cap,
             own: (share.base + if active.mode == Mode::Stop { share.cover } else { 0 }).min(WHOLE),
             frozen: share.frozen && !rules.is_empty(),
             idle: Idle { since: now, balances: vec![Tokens::ZERO; rules.len()], earlier: Vec::new() },
@@ -136,7 +141,7 @@ impl Terms {
     /// Points a rate's slot at the rule that now applies to its key.
     pub fn classify(&self, slot: &mut Slot) {
         slot.class = self.active.limit.class_of(&slot.key) as u16;
-        let pinned = self.active.own_quantity(&slot.key).and_then(Rule::of);
+        let pinned = self.active.own_quantity(&slot.key).and_then(|quantity| Rule::of(quantity, self.overage_cap));
         if pinned.is_some() || slot.extra.is_some() {
             slot.extra_mut().pinned = pinned;
             slot.tidy();

@@ -1,5 +1,6 @@
 //! Acting on a new charter, and telling the log when that is done.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -149,7 +150,8 @@ impl Mesh {
 
     /// Checks may use new books only once their start is on disk; otherwise a crash would fill them twice.
     pub(super) fn prepare_directory(&mut self) {
-        let books = self.charter.limits.keys().map(|id| (*id, self.books[id].clone())).collect();
+        let books: BTreeMap<_, _> = self.charter.limits.keys().map(|id| (*id, self.books[id].clone())).collect();
+        self.limiter.books.store(Arc::new(books.clone()));
         self.send_after_writes();
         self.directories.push_back((self.barrier, Directory::new(&self.charter, books)));
     }

@@ -12,7 +12,8 @@ impl Mesh {
     pub(super) fn review_debt(&mut self, now: Now, account: &Account) {
         let Some(book) = self.books.get(&account.limit) else { return };
         let change = book.with_slot(&account.key, account.window, now.time, |slot, terms| {
-            let owing = !terms.is_rate() && slot.free(terms) < Tokens::ZERO;
+            // A limit that never refuses has nothing to hold back, though its debt is made up all the same.
+            let owing = !terms.is_rate() && slot.free(terms) < Tokens::ZERO && terms.active.limit.over.refuses();
             (owing != slot.debtors().contains(&self.id)).then(|| {
                 slot.set_debtor(self.id, owing);
                 self.journal.append(|writes| slot.store(terms, writes));

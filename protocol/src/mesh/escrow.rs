@@ -104,7 +104,7 @@ impl Mesh {
         if tokens <= Tokens::ZERO || !may_give || self.peer_mut(to).ledger.is_backlogged() {
             return None;
         }
-        slot.balance -= tokens;
+        slot.send(to, tokens);
         self.journal.append(|writes| slot.store(terms, writes));
         self.post(
             to,
@@ -134,11 +134,12 @@ impl Mesh {
                 });
             }
             Cargo::Units { account, tokens } => {
-                self.change_slot(now, account, false, |slot, _| slot.balance += tokens.max(Tokens::ZERO))
+                self.change_slot(now, account, false, |slot, _| slot.send(from, -tokens.max(Tokens::ZERO)))
             }
             Cargo::Debt { account, owing } => {
                 self.change_slot(now, account, false, |slot, _| slot.set_debtor(from, owing))
             }
+            Cargo::Bequest(bequest) => self.limiter.inherit(now, from, bequest),
             Cargo::DoYouOwe { account } => self.tell_debt(now, from, account),
             Cargo::Donation { handover, .. } | Cargo::Donated { handover, .. } => {
                 self.keep_piece(now, from, handover, cargo)

@@ -20,6 +20,7 @@ pub(super) struct Incoming {
 
 /// A handover to this node that the log has just declared done.
 pub(super) struct Arrival {
+    from: NodeId,
     pub parts: Parts,
     incoming: Incoming,
     leased_tokens: bool,
@@ -57,6 +58,7 @@ impl Mesh {
 
     /// Deducts each planned share for every key, and sends it. No loan may be out.
     pub(super) fn make_donations(&mut self, now: Now) {
+        self.bequeath(now, &self.donations_to_make().map(|(_, handover)| handover.to).collect::<Vec<_>>());
         for (handover, to, parts) in
             self.donations_to_make().map(|(id, handover)| (*id, handover.to, handover.parts)).collect::<Vec<_>>()
         {
@@ -64,7 +66,7 @@ impl Mesh {
             self.store_record();
             self.share = self.share_by_charter();
             let (share, mut donations) = (self.share, Vec::new());
-            self.reshape_books(now, |book, _| donations.push(book.donate(share, parts)));
+            self.reshape_books(now, |book, _| donations.push(book.donate(share, parts, to)));
             let version = self.charter.index;
             for mut donation in donations {
                 let mut listed = std::mem::take(&mut donation.listed).into_iter();
@@ -106,6 +108,7 @@ impl Mesh {
             let done = handover.done.filter(|done| handover.to == self.id && done.index > index)?;
             let incoming = closed.remove(id).expect("a handover is done only once its recipient has it on disk");
             Some(Arrival {
+                from: handover.from,
                 parts: handover.parts,
                 incoming,
                 leased_tokens: done.leased_tokens,
@@ -133,7 +136,7 @@ impl Mesh {
                 false if arrival.is_tainted => Void::Volatile,
                 false => Void::Nothing,
             };
-            book.receive(share, arrival.parts, donation, void);
+            book.receive(share, arrival.parts, arrival.from, donation, void);
         });
         for donation in arrival.incoming.donations.into_values() {
             self.ask_debtors(donation);

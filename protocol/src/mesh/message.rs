@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use super::calls::Call;
 use crate::charter::Settled;
 use crate::journal::Position;
 use crate::limiter::reshape::Donation;
 use crate::limiter::{Account, Gift};
+use crate::reservation::bequest::Bequest;
 use crate::units::{Parts, Tokens};
 use crate::{Epoch, Index, NodeId, Span, Time};
 
@@ -13,6 +15,8 @@ use crate::{Epoch, Index, NodeId, Span, Time};
 pub enum Message {
     Lease(Box<Signed>),
     Exchange(Box<Exchange>),
+    /// A request that another node decides, or the answer.
+    Call(Box<Call>),
 }
 
 /// Signed, because it may come through a third node.
@@ -151,6 +155,8 @@ pub enum Cargo {
         handover: u64,
         generation: u64,
     },
+    /// A draining node's usage and reservations.
+    Bequest(Bequest),
 }
 
 /// How one key stands at the sender, in tokens. It is advice: no bound depends on it.
@@ -190,7 +196,7 @@ impl Cargo {
             | Cargo::Units { account, .. }
             | Cargo::Debt { account, .. }
             | Cargo::DoYouOwe { account } => Some(account),
-            Cargo::Donation { .. } | Cargo::Donated { .. } => None,
+            Cargo::Donation { .. } | Cargo::Donated { .. } | Cargo::Bequest(_) => None,
         }
     }
 
@@ -200,6 +206,7 @@ impl Cargo {
             Cargo::Donation { donation, .. } => {
                 64 + donation.listed.iter().map(|listed| weight_of(&listed.key)).sum::<usize>()
             }
+            Cargo::Bequest(bequest) => bequest.bytes(),
             cargo => cargo.account().map_or(16, |account| weight_of(&account.key)),
         }
     }

@@ -1,6 +1,7 @@
 //! One node's dealings with the others: the log, its lease, loans, stock transfers and handovers.
 
 mod adopt;
+mod calls;
 mod dealings;
 mod debts;
 mod escrow;
@@ -128,6 +129,7 @@ pub struct Mesh {
     exchanges: u64,
     dealings: dealings::Dealings,
     waiters: waiters::Waiters,
+    calls: calls::Calls,
     sweep: sweep::Sweep,
 
     /// What the next output must wait for.
@@ -145,7 +147,13 @@ impl Mesh {
             signer: config.signer,
             shards: config.shards,
             hasher: Hasher::new(config.seed),
-            limiter: Arc::new(Limiter::new(journal.clone(), charter.clone(), config.wake, Recorder::open(disk))),
+            limiter: Arc::new(Limiter::new(
+                config.id,
+                journal.clone(),
+                charter.clone(),
+                config.wake,
+                Recorder::open(disk),
+            )),
             phase: Phase::Running,
             record: stored::Record::default(),
             started_at: journal.durable(),
@@ -169,6 +177,7 @@ impl Mesh {
             exchanges: 0,
             dealings: dealings::Dealings::default(),
             waiters: waiters::Waiters::default(),
+            calls: calls::Calls::default(),
             sweep: sweep::Sweep::default(),
             barrier: 0,
             watched: 0,
@@ -198,6 +207,7 @@ impl Mesh {
         self.step(|mesh| match message {
             Message::Lease(signed) => mesh.handle_lease_message(from, signed),
             Message::Exchange(exchange) => mesh.handle_exchange(now, from, *exchange),
+            Message::Call(call) => mesh.handle_call(now, from, *call),
         });
     }
 
@@ -265,6 +275,7 @@ impl Mesh {
             mesh.publish_directory();
             mesh.expire_sessions(now.time);
             mesh.thaw(now);
+            mesh.attend_to_requests(now);
             mesh.trade(now);
             mesh.evict_idle_keys(now);
             if mesh.is_member() {
@@ -289,8 +300,7 @@ impl Mesh {
 
     fn watch(&mut self, position: Position) {
         if std::mem::replace(&mut self.watched, position) != position {
-            let limiter = Arc::downgrade(&self.limiter);
-            self.journal.after(position, move || limiter.upgrade().into_iter().for_each(|limiter| (limiter.wake)()));
+            self.limiter.wake_after(position);
         }
     }
 
@@ -305,7 +315,7 @@ impl Mesh {
         let timers = [renewal, reclaim, leaving, self.frozen_until, self.ready_by, Some(self.sweep.due)];
         timers
             .into_iter()
-            .chain([self.peer_deadline(), self.dealings.deadline(), self.waiters.deadline()])
+            .chain([self.peer_deadline(), self.dealings.deadline(), self.waiters.deadline(), self.request_deadline()])
             .flatten()
             .min()
     }
@@ -329,6 +339,7 @@ impl Mesh {
 
     fn halt(&mut self, reason: &str) {
         self.books.values().for_each(|book| book.each_shard().for_each(|mut shard| shard.closed = true));
+        self.limiter.close_turns();
         self.outputs = [(0, Output::Halt(reason.to_owned()))].into();
         self.end();
     }

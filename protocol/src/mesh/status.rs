@@ -72,7 +72,7 @@ impl Mesh {
                     Cargo::Units { tokens, .. } => ("units", Gift { tokens: *tokens, ..Gift::default() }),
                     Cargo::Debt { .. } => ("debt", Gift::default()),
                     Cargo::Donation { .. } => ("handover", Gift::default()),
-                    Cargo::DoYouOwe { .. } | Cargo::Donated { .. } => return None,
+                    Cargo::DoYouOwe { .. } | Cargo::Donated { .. } | Cargo::Bequest(_) => return None,
                 };
                 let (limit, key) = match &transfer.cargo {
                     Cargo::Donation { donation, .. } => (donation.limit, Key::default()),

@@ -94,6 +94,7 @@ impl Mesh {
         self.record = disk.read(&Space::Holder.key(&[]))?.unwrap_or_default();
         self.record.incarnation += 1;
         let last_run = std::mem::replace(&mut self.record.last_run, Ending::Crash);
+        self.limiter.desk.lock().load(disk, self.id, self.record.incarnation, now)?;
         self.meet_peers();
         for peer in self.peers.values_mut() {
             let (first, received) = disk.read(&lane_key(peer.id))?.unwrap_or_default();
@@ -145,6 +146,7 @@ impl Mesh {
             return;
         }
         self.books.values().for_each(|book| book.save(&self.journal, now.time));
+        self.abandon_requests(now);
         // The books are closed, so no request can start to wait after this.
         let late = std::mem::take(&mut self.limiter.inbox.lock().waiters);
         late.into_iter().for_each(|waiter| self.enlist(now.time, waiter));

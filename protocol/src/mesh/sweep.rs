@@ -37,7 +37,7 @@ impl Mesh {
                 return;
             };
             let cursor = if limit == sweep.limit { sweep.cursor } else { Cursor::default() };
-            let (examined, next) = book.evict(&self.journal, now, self.limiter.has_lease(now.time), cursor);
+            let (examined, next) = book.evict(&self.limiter, now, cursor);
             work += examined + 1;
             (sweep.limit, sweep.cursor) =
                 next.map_or((LimitId(limit.0 + 1), Cursor::default()), |cursor| (limit, cursor));

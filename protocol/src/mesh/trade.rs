@@ -76,9 +76,9 @@ impl Mesh {
     }
 
     pub(super) fn trade(&mut self, now: Now) {
-        let inbox = std::mem::take(&mut *self.limiter.inbox.lock());
-        inbox.flagged.into_iter().for_each(|account| _ = self.dealings.wake_soon(account, now.time));
-        inbox.waiters.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
+        let (flagged, waiters) = self.limiter.take_demand();
+        flagged.into_iter().for_each(|account| _ = self.dealings.wake_soon(account, now.time));
+        waiters.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
         self.expire_waiters(now, now.time);
         for _ in 0..STEPS_AT_A_TIME {
             let Some((account, mut dealing)) = self.dealings.take_due(now.time) else { break };

@@ -10,12 +10,12 @@ impl Ledger for Limiter {
         Limiter::recorder(self)
     }
 
-    fn amend(&self, _: Now, _: &[Counter], _: i64, also: &mut dyn FnMut(&mut Writes<'_>)) {
-        self.journal.append(also);
+    fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) {
+        Limiter::amend(self, now, counters, delta, also);
     }
 
-    fn spent(&self, _: Now, _: LimitId, _: &Key, _: Option<i64>) -> Option<i64> {
-        None
+    fn spent(&self, _: Now, limit: LimitId, key: &Key, window: Option<i64>) -> Option<i64> {
+        Limiter::spent(self, limit, key, window)
     }
 
     fn keys(&self, now: Now, limit: LimitId, cursor: u64, count: usize) -> (Vec<(Key, Option<i64>)>, Option<u64>) {

@@ -102,7 +102,7 @@ pub(super) fn hash(bytes: &[u8]) -> Hash {
 }
 
 /// The first half of the hash of `value`'s encoding, in which no two lists of fields collide.
-pub(super) fn digest(value: &impl Serialize) -> [u8; 16] {
+pub(crate) fn digest(value: &impl Serialize) -> [u8; 16] {
     *hash(&codec::encode(value)).first_chunk().expect("a hash is 32 bytes")
 }
 

@@ -35,6 +35,7 @@ pub use event::{Counter, Event, EventKind, Outcome};
 pub use export::Exported;
 pub use intake::{Ingested, NotStored};
 pub use keys::is_left_out_of_backups;
+pub(crate) use log::digest;
 pub use log::{Cursor, Stream};
 pub use machine::Meter;
 pub use peers::{Message, Round};

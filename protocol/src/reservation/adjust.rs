@@ -1,0 +1,355 @@
+//! An operator's change to one key's usage, wherever in the mesh that usage sits.
+//!
+//! Every member is first asked what it has done under the id. Then they are visited in the order of their
+//! ids, and each does its part once and remembers it. So a repeat, at any node and even at the same time,
+//! finishes what is left and adds nothing.
+
+use serde::{Deserialize, Serialize};
+
+use super::call::{Question, Response, Responses};
+use super::desk::{Body, Desk, Digest, Record};
+use super::{Done, Failed, LONG_RETENTION, validate_id};
+use crate::charter::Charter;
+use crate::limit::{Kind, Quantity, Window};
+use crate::limiter::slot::Slot;
+use crate::limiter::tally::RECOVERED;
+use crate::limiter::terms::Terms;
+use crate::limiter::turns::Tenant;
+use crate::limiter::{Account, Limiter};
+use crate::meter::{Audit, Event, EventKind, digest};
+use crate::request::{Charge, Invalid, MAX_LABEL_BYTES};
+use crate::units::{MAX_AMOUNT, Tokens};
+use crate::{Key, LimitId, NodeId, Now, Span};
+
+pub const MAX_REASON_BYTES: usize = 1_024;
+
+/// Shares of a stock with a write-off are rounded down by a grain or so each. This, under 10⁻¹⁵ of a unit,
+/// makes the last unit whole again.
+const ROUNDING: Tokens = Tokens::from_grains(1 << 20);
+
+/// Adjustments share their bounds with no caller's requests.
+const OPERATOR: Tenant = Tenant(1);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adjustment {
+    /// Together with the limit and the key, it names the adjustment.
+    pub request_id: String,
+    pub limit: String,
+    /// Exactly the limit's `per` labels.
+    pub labels: Vec<(String, String)>,
+    pub change: Change,
+    pub reason: String,
+    pub actor: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// Adds usage from elsewhere, as debt if need be.
+    Import(u64),
+    /// Takes back up to this much: of what is used, and then of what was lost with retired members.
+    Credit(u64),
+    /// Takes back all of both. Open reservations keep what they hold.
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Adjusted {
+    /// The usage that was imported or taken back.
+    pub amount: u64,
+    /// Whole units that were lost with retired members, and are free again.
+    pub recovered: u64,
+    /// It had been done before, and nothing changed now.
+    pub is_repeat: bool,
+}
+
+/// An adjustment, with the counter that its first node took it to mean.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Order {
+    adjustment: Adjustment,
+    limit: LimitId,
+    key: Key,
+    window: Option<Window>,
+    /// Figures from different nodes add up only if they agree on the members and the write-offs.
+    roll: Digest,
+}
+
+/// What has been done at one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Part {
+    amount: u64,
+    recovered: u64,
+    is_last: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Survey {
+    done: Option<Part>,
+    settled: u64,
+    sent_to_retired: Tokens,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Instruction {
+    /// What is left to do.
+    most: u64,
+    /// For the first node, which writes the audit record: what the whole mesh had used.
+    used_before: Option<u64>,
+    /// For the last node, which recovers what was lost: what the others have sent to retired members.
+    others_sent: Option<Tokens>,
+}
+
+/// An adjustment on its way through the members.
+struct Walk {
+    order: Order,
+    /// Last first.
+    ahead: Vec<NodeId>,
+    used_before: Option<u64>,
+    others_sent: Tokens,
+    adjusted: Adjusted,
+    done: Done<Adjusted>,
+}
+
+fn roll(charter: &Charter, limit: LimitId) -> Digest {
+    let write_offs = charter.limits.get(&limit).map(|active| active.write_offs.len());
+    digest(&(charter.members.keys().collect::<Vec<_>>(), &charter.fenced, write_offs))
+}
+
+impl Change {
+    fn most(self) -> u64 {
+        match self {
+            Change::Import(amount) | Change::Credit(amount) => amount,
+            Change::Reset => u64::MAX,
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Change::Import(_) => "import",
+            Change::Credit(_) => "credit",
+            Change::Reset => "reset",
+        }
+    }
+}
+
+impl Part {
+    fn plus(self, other: Part) -> Part {
+        Part {
+            amount: self.amount.saturating_add(other.amount),
+            recovered: self.recovered.saturating_add(other.recovered),
+            is_last: self.is_last || other.is_last,
+        }
+    }
+}
+
+impl Adjustment {
+    fn validate(&self) -> Result<(), Invalid> {
+        validate_id(&self.request_id)?;
+        if self.reason.trim().is_empty() || self.reason.len() > MAX_REASON_BYTES {
+            return Err(Invalid::field("reason", format!("say why, in at most {MAX_REASON_BYTES} bytes")));
+        } else if self.change != Change::Reset && self.change.most() > MAX_AMOUNT {
+            return Err(Invalid::field("amount", format!("an amount is at most {MAX_AMOUNT}")));
+        } else if self.labels.iter().any(|(_, value)| value.len() > MAX_LABEL_BYTES) {
+            return Err(Invalid::field("labels", format!("a label's value is at most {MAX_LABEL_BYTES} bytes")));
+        }
+        Ok(())
+    }
+
+    fn resolve(self, charter: &Charter, now: Now) -> Result<Order, Failed> {
+        self.validate()?;
+        let name = &self.limit;
+        let active = charter.limit(name).ok_or_else(|| Failed::Unknown(format!("no limit is named {name:?}")))?;
+        match (active.limit.quantity.kind(), self.change) {
+            (Kind::Rate, _) => Err(Invalid::field("limit", format!("{name:?} is a rate, which keeps no usage")))?,
+            (Kind::Concurrent, Change::Import(_)) => {
+                Err(Invalid::field("action", format!("{name:?} counts open reservations, so reserve instead")))?
+            }
+            _ => {}
+        }
+        if let Some((stray, _)) = self.labels.iter().find(|(label, _)| !active.limit.per.contains(label)) {
+            let problem = format!("{name:?} counts per {:?}, and takes no other label", active.limit.per);
+            Err(Invalid::field(&format!("labels.{stray}"), problem))?;
+        }
+        let label = |wanted: &str| self.labels.iter().find(|(label, _)| label == wanted).map(|(_, value)| &**value);
+        let lacking = |label: &str| Invalid::MissingLabel { limit: name.clone(), label: label.to_owned() };
+        let key = active.limit.key(label).map_err(lacking)?;
+        let window = match active.quantity_for(&key) {
+            Quantity::Budget { calendar, .. } => Some(calendar.window_at(now.wall_ms)),
+            _ => None,
+        };
+        Ok(Order { adjustment: self, limit: active.id, key, window, roll: roll(charter, active.id) })
+    }
+}
+
+impl Order {
+    fn account(&self) -> Account {
+        Account::new(self.limit, &self.key, self.window)
+    }
+
+    fn digests(&self) -> (Digest, Digest) {
+        let Adjustment { request_id, change, .. } = &self.adjustment;
+        (digest(&("adjustment", request_id, self.limit, &self.key)), digest(change))
+    }
+
+    /// What has been done here already, by this node or by one that it took over from.
+    fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Option<Part>, Failed> {
+        if self.roll != roll(charter, self.limit) || charter.present().count() != charter.members.len() {
+            return Err(Failed::Unreachable("the mesh's members are changing; it is safe to try again".to_owned()));
+        }
+        let (identity, content) = self.digests();
+        desk.find(identity).try_fold(None, |sum: Option<Part>, record| match record.body {
+            Body::Adjustment(part) if record.content == content => Ok(Some(part.plus(sum.unwrap_or_default()))),
+            _ => Err(Invalid::ReusedId.into()),
+        })
+    }
+
+    /// Does this node's part. Gives it, and the change in usage.
+    fn apply(&self, charter: &Charter, instruction: &Instruction, slot: &mut Slot, terms: &Terms) -> (Part, i64) {
+        let mut part = Part { is_last: instruction.others_sent.is_some(), ..Part::default() };
+        if let Change::Import(_) = self.adjustment.change {
+            // Each node gives what it has free, so that none goes on serving units that are spoken for.
+            part.amount = instruction.most.min(if part.is_last { MAX_AMOUNT } else { slot.free(terms).floor() });
+            slot.settle(part.amount as i64);
+            return (part, part.amount as i64);
+        }
+        part.amount = instruction.most.min(slot.settled());
+        slot.settle(-(part.amount as i64));
+        let is_retired = |node: NodeId| !charter.members.contains_key(&node);
+        if let Some(others_sent) = instruction.others_sent {
+            let written_off = terms.active.written_off(&slot.key, slot.window.into());
+            let rounding = if written_off > Tokens::ZERO { ROUNDING } else { Tokens::ZERO };
+            // Negative if a retired member handed on more usage than it had units for.
+            let lost = written_off + rounding + others_sent + slot.sent_to(is_retired);
+            let recovered = lost.min(Tokens::whole(instruction.most - part.amount));
+            slot.send(RECOVERED, -recovered);
+            part.recovered = recovered.floor();
+        }
+        slot.extra_mut().debtors.retain(|debtor| !is_retired(*debtor));
+        // What peers said is out of date.
+        slot.extra_mut().spent_elsewhere = None;
+        (part, -(part.amount as i64))
+    }
+
+    fn event(&self, now: Now, terms: &Terms, amount: i64) -> Event {
+        let labels: Vec<_> = self.adjustment.labels.iter().map(|(name, value)| (&**name, &**value)).collect();
+        let charge = Charge { resource: &terms.active.limit.resource, labels: &labels, amount: 0 };
+        let id = Some(self.adjustment.request_id.as_str().into());
+        let mut event = Event { amount, id, ..Event::new(EventKind::Adjustment, now.wall_ms, &charge) };
+        event.charge(&terms.active, &self.key, self.window, 0);
+        event
+    }
+
+    fn audit(&self, now: Now, before: u64) -> Audit {
+        let Adjustment { request_id, limit, change, reason, actor, .. } = self.adjustment.clone();
+        let after = match change {
+            Change::Import(amount) => before.saturating_add(amount),
+            _ => before.saturating_sub(change.most()),
+        };
+        Audit {
+            time_ms: now.wall_ms,
+            actor,
+            action: format!("adjustment.{}", change.as_str()),
+            limit: Some(limit),
+            subject: Some(self.key.to_string()),
+            reason: Some(reason),
+            before: Some(format!("used {before}")),
+            after: Some(format!("used {after}, by request {request_id}")),
+        }
+    }
+}
+
+fn window_gone() -> Failed {
+    Failed::Unreachable("a node no longer keeps this window; check the clocks, and try again".to_owned())
+}
+
+impl Limiter {
+    /// Adjusts a key in its current window. Every member must be within reach.
+    pub fn adjust(&self, now: Now, adjustment: Adjustment, done: Done<Adjusted>) {
+        let order = match adjustment.resolve(&self.charter.load(), now) {
+            Ok(order) => order,
+            Err(failed) => return done(Err(failed)),
+        };
+        let question = Question::Survey(order.clone());
+        self.ask(now, OPERATOR, self.members(), question, Span::ZERO, |limiter, now, responses| {
+            match limiter.surveys(responses) {
+                Ok(surveys) => limiter.walk(now, Walk::after(order, &surveys, done)),
+                Err(failed) => done(Err(failed)),
+            }
+        });
+    }
+
+    fn surveys(&self, responses: Responses) -> Result<Vec<(NodeId, Survey)>, Failed> {
+        let survey = |(node, response)| match response {
+            Some(Response::Surveyed(survey)) => Ok((node, survey?)),
+            _ => Err(self.out_of_reach(node)),
+        };
+        responses.into_iter().map(survey).collect()
+    }
+
+    fn walk(&self, now: Now, mut walk: Walk) {
+        let Some(node) = walk.ahead.pop() else { return (walk.done)(Ok(walk.adjusted)) };
+        let instruction = Instruction {
+            most: walk.order.adjustment.change.most().saturating_sub(walk.adjusted.amount),
+            used_before: walk.used_before.take(),
+            others_sent: walk.ahead.is_empty().then_some(walk.others_sent),
+        };
+        let question = Question::Adjust(walk.order.clone(), instruction);
+        self.ask(now, OPERATOR, vec![node], question, Span::ZERO, move |limiter, now, mut responses| {
+            match responses.pop() {
+                Some((_, Some(Response::Adjusted(Ok(part))))) => {
+                    walk.adjusted.amount = walk.adjusted.amount.saturating_add(part.amount);
+                    walk.adjusted.recovered = walk.adjusted.recovered.saturating_add(part.recovered);
+                    limiter.walk(now, walk);
+                }
+                Some((_, Some(Response::Adjusted(Err(failed))))) => (walk.done)(Err(failed)),
+                _ => (walk.done)(Err(limiter.out_of_reach(node))),
+            }
+        });
+    }
+
+    pub(super) fn survey(&self, order: &Order) -> Result<Survey, Failed> {
+        let charter = self.charter.load();
+        let done = order.done_at(&self.desk.lock(), &charter)?;
+        let is_retired = |node: NodeId| !charter.members.contains_key(&node);
+        let read = |slot: &Slot| Survey { done, settled: slot.settled(), sent_to_retired: slot.sent_to(is_retired) };
+        self.peek(&order.account(), read).ok_or_else(window_gone)
+    }
+
+    pub(super) fn adjust_here(&self, now: Now, order: &Order, instruction: &Instruction) -> Result<Part, Failed> {
+        let (charter, mut desk) = (self.charter.load(), self.desk.lock());
+        if let Some(part) = order.done_at(&desk, &charter)? {
+            return Ok(part);
+        }
+        let mut done = None;
+        let changed = self.change_counters(now.time, &[order.account()], |counters, writes| {
+            let Some((slot, terms)) = counters.get(0) else { return };
+            let (part, amount) = order.apply(&charter, instruction, slot, terms);
+            if amount != 0 {
+                self.recorder().record(writes, order.event(now, terms, amount));
+            }
+            instruction.used_before.into_iter().for_each(|used| self.recorder().audit(writes, order.audit(now, used)));
+            let ((identity, content), id, due) = (order.digests(), desk.next_id(), Some(now.time + LONG_RETENTION));
+            let body = Body::Adjustment(*done.insert(part));
+            desk.store(&Record { id, identity, content, tenant: OPERATOR, due, is_stored: true, body }, writes);
+        });
+        changed.ok_or_else(Failed::busy).and(done.ok_or_else(window_gone))
+    }
+}
+
+impl Walk {
+    fn after(order: Order, surveys: &[(NodeId, Survey)], done: Done<Adjusted>) -> Walk {
+        let so_far = surveys.iter().filter_map(|(_, survey)| survey.done).reduce(Part::plus);
+        let Part { amount, recovered, is_last: is_repeat } = so_far.unwrap_or_default();
+        let is_ahead = |(_, survey): &&(NodeId, Survey)| !is_repeat && survey.done.is_none();
+        let ahead: Vec<NodeId> = surveys.iter().rev().filter(is_ahead).map(|(node, _)| *node).collect();
+        let others = surveys.iter().filter(|(node, _)| Some(node) != ahead.first());
+        let used = surveys.iter().fold(0, |used: u64, (_, survey)| used.saturating_add(survey.settled));
+        Walk {
+            others_sent: others.map(|(_, survey)| survey.sent_to_retired).sum(),
+            used_before: so_far.is_none().then_some(used),
+            adjusted: Adjusted { amount, recovered, is_repeat },
+            order,
+            ahead,
+            done,
+        }
+    }
+}
