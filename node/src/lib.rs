@@ -24,7 +24,9 @@ mod meter;
 mod metrics;
 mod node;
 mod openapi;
+mod reservations;
 mod services;
+mod sheet;
 mod store;
 mod transport;
 
@@ -36,6 +38,7 @@ pub use meter::{MeterOptions, Metering};
 pub use node::{Node, Running};
 pub use quotamesh_protocol::Span;
 pub use quotamesh_protocol::request::{Charge, Decision, Invalid, LimitStatus, Refusal, Request};
+pub use quotamesh_protocol::reservation::{Action, Amounts, Failed, Reservation, ReservationId};
 pub use services::{Addresses, Routes};
 #[doc(hidden)]
 pub use store::Store;

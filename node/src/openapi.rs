@@ -21,6 +21,7 @@ fn parts(port: Port) -> Vec<Document> {
         Port::Public => vec![
             crate::http::checks::Api::openapi(),
             crate::http::forward_auth::Api::openapi(),
+            crate::reservations::Api::openapi(),
             crate::meter::Api::openapi(),
             crate::meter::SharedApi::openapi(),
         ],
@@ -33,6 +34,7 @@ fn parts(port: Port) -> Vec<Document> {
             crate::meter::SharedApi::openapi(),
             crate::membership::api::AdminApi::openapi(),
             crate::backup::AdminApi::openapi(),
+            crate::reservations::AdminApi::openapi(),
             crate::http::checks::Api::openapi(),
         ],
     }

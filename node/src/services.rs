@@ -50,6 +50,8 @@ pub(crate) fn start(node: &Node) -> anyhow::Result<Routes> {
     let metrics = crate::metrics::routes(crate::metrics::Sources { node: node.clone(), editor, meter: meter.clone() });
     let (public, admin) = (public.merge(meter_public), admin.merge(meter_admin).merge(metrics));
     let admin = admin.merge(crate::membership::api::routes(node, &meter)).merge(crate::backup::routes(node, &meter));
+    let (reservations, adjustments) = crate::reservations::routes(node);
+    let (public, admin) = (public.merge(reservations), admin.merge(adjustments));
     let finish = |port, router: Router| access.guard(port, with_problem_fallbacks(router.merge(openapi::route(port))));
     let (public, admin) = (finish(Port::Public, public), finish(Port::Admin, admin));
     Ok(Routes { public, admin, access, meter, ports: Ports::prepare(node)? })

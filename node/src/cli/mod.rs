@@ -1,5 +1,6 @@
 //! The `quotamesh` command.
 
+mod adjust;
 mod audit;
 mod backup;
 pub mod client;
@@ -51,6 +52,8 @@ enum Command {
     Limits(limits::Limits),
     /// Ask for more of a limit, and approve or deny such requests
     Increases(increases::Increases),
+    /// Import, credit or reset a key's usage
+    Adjust(adjust::Adjust),
     /// Add up usage over the whole mesh
     Usage(usage::Usage),
     /// List closed billing windows
@@ -83,6 +86,7 @@ impl Command {
             Command::Restore(command) => command.execute().await,
             Command::Limits(command) => command.execute().await,
             Command::Increases(command) => command.execute().await,
+            Command::Adjust(command) => command.execute().await,
             Command::Usage(command) => command.execute().await,
             Command::Statements(command) => command.execute().await,
             Command::Alerts(command) => command.execute().await,

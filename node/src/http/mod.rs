@@ -26,6 +26,7 @@ pub use ports::{ListenOptions, TlsPort};
 pub(crate) use problem::with_problem_fallbacks;
 pub use problem::{PROBLEM_MEDIA_TYPE, Problem};
 pub use request::CheckBody;
+pub(crate) use request::Pairs;
 
 /// Tells a proxy's upstream that a request was allowed only by `over = "degrade"`.
 pub(crate) const DEGRADED: &str = "quotamesh-degraded";

@@ -1,59 +1,28 @@
 //! Reads a billing system's CSV.
 
-use anyhow::{Context, anyhow, bail, ensure};
-use csv::{ReaderBuilder, StringRecord};
+use anyhow::{Context, anyhow, ensure};
 use jiff::tz::TimeZone;
 use quotamesh_protocol::catalog::notation::parse_count;
 use quotamesh_protocol::meter::{Billed, MAX_BILLED_ROWS};
 
-use super::text::{parse_time, unguarded};
+use super::text::parse_time;
+use crate::sheet::Sheet;
 
 const COLUMNS: [&str; 4] = ["limit", "key", "window_start", "used"];
-/// Rows of titles and notes that may come before the header.
-const MAX_PREAMBLE_ROWS: usize = 20;
 
 /// Times without an offset are in `zone`.
 pub(crate) fn parse_billed(text: &str, zone: &TimeZone) -> anyhow::Result<Vec<Billed>> {
-    for delimiter in *b",;\t|" {
-        let reader =
-            ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes());
-        let mut records = reader.into_records();
-        let mut preamble = records.by_ref().take(MAX_PREAMBLE_ROWS).flatten();
-        let Some((header, columns)) = preamble.find_map(|row| columns_of(&row).map(|columns| (row, columns))) else {
-            continue;
-        };
-        let names: Vec<String> = header.iter().map(column_name).collect();
-        if let Some(name) = COLUMNS.iter().find(|name| names.iter().filter(|other| other == name).count() > 1) {
-            bail!("two columns are named {name}");
-        }
-        let mut rows = Vec::new();
-        for record in records {
-            let record = record?;
-            if !record.iter().all(|cell| cell.trim().is_empty()) && columns_of(&record) != Some(columns) {
-                let line = record.position().map_or(0, csv::Position::line);
-                rows.push(parse_row(&record, header.len(), columns, zone).with_context(|| format!("line {line}"))?);
-                ensure!(rows.len() <= MAX_BILLED_ROWS, "it has more than {MAX_BILLED_ROWS} rows; split it by window");
-            }
-        }
-        ensure!(!rows.is_empty(), "it has a header and no rows");
-        return Ok(rows);
-    }
-    bail!("no header names the columns {}", COLUMNS.join(", "))
+    let sheet = Sheet::parse(text, &COLUMNS)?;
+    ensure!(sheet.rows.len() <= MAX_BILLED_ROWS, "it has more than {MAX_BILLED_ROWS} rows; split it by window");
+    let columns = COLUMNS.map(|name| sheet.column(name));
+    (sheet.rows.iter())
+        .map(|row| {
+            parse_row(columns.map(|column| row.cell(column)), zone).with_context(|| format!("line {}", row.line))
+        })
+        .collect()
 }
 
-fn column_name(cell: &str) -> String {
-    cell.trim().to_lowercase().replace([' ', '-'], "_")
-}
-
-fn columns_of(row: &StringRecord) -> Option<[usize; 4]> {
-    let [limit, key, start, used] = COLUMNS.map(|name| row.iter().position(|cell| column_name(cell) == name));
-    Some([limit?, key?, start?, used?])
-}
-
-fn parse_row(row: &StringRecord, width: usize, columns: [usize; 4], zone: &TimeZone) -> anyhow::Result<Billed> {
-    let is_spilled = row.iter().skip(width).any(|cell| !cell.trim().is_empty());
-    ensure!(!is_spilled, "it has more cells than the header; quote a cell that holds the separator");
-    let [limit, key, start, used] = columns.map(|column| unguarded(row.get(column).unwrap_or_default().trim()));
+fn parse_row([limit, key, start, used]: [&str; 4], zone: &TimeZone) -> anyhow::Result<Billed> {
     ensure!(!limit.is_empty(), "limit is empty");
     let (sign, digits) = used.strip_prefix('-').map_or((1, used), |digits| (-1, digits));
     Ok(Billed {

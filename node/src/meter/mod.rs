@@ -19,7 +19,7 @@ use clap::Args;
 pub use driver::Metering;
 use quotamesh_protocol::Span;
 use quotamesh_protocol::catalog::notation::parse_span;
-pub(crate) use text::{Table, escaped};
+pub(crate) use text::{Table, escaped, parse_where, timestamp, unguarded};
 use utoipa::OpenApi;
 
 use crate::Node;

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use quotamesh_protocol::request::MAX_LABELS;
 
 use crate::http::Problem;
 
@@ -15,7 +16,7 @@ pub(crate) struct Table {
     pub rows: Vec<Vec<String>>,
 }
 
-pub(super) fn timestamp(ms: i64) -> Timestamp {
+pub(crate) fn timestamp(ms: i64) -> Timestamp {
     Timestamp::from_millisecond(ms).unwrap_or(if ms < 0 { Timestamp::MIN } else { Timestamp::MAX })
 }
 
@@ -67,6 +68,23 @@ pub(super) fn split_list(text: &str) -> Vec<String> {
     items
 }
 
+/// A parameter that lists labels.
+pub(super) fn parse_labels(field: &str, text: &Option<String>) -> Result<Vec<String>, Problem> {
+    let items = text.as_deref().filter(|text| !text.is_empty()).map(split_list).unwrap_or_default();
+    let too_many = || Problem::bad_request(field, format_args!("it takes at most {MAX_LABELS} labels"));
+    Some(items).filter(|items| items.len() <= MAX_LABELS).ok_or_else(too_many)
+}
+
+/// The parameter `where`.
+pub(crate) fn parse_where(text: &Option<String>) -> Result<Vec<(String, String)>, Problem> {
+    let filter = |item: &String| {
+        let malformed =
+            || Problem::bad_request("where", format_args!("{item:?} is not label:value; write a comma as \\,"));
+        item.split_once(':').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(malformed)
+    };
+    parse_labels("where", text)?.iter().map(filter).collect()
+}
+
 /// `text` as one item of a list.
 pub(crate) fn escaped(text: &str) -> String {
     text.replace('\\', "\\\\").replace(',', "\\,")
@@ -79,7 +97,7 @@ fn is_formula(cell: &str) -> bool {
 }
 
 /// Undoes what [`Table::csv`] does to a cell.
-pub(super) fn unguarded(cell: &str) -> &str {
+pub(crate) fn unguarded(cell: &str) -> &str {
     cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell)
 }
 

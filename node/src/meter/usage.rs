@@ -12,12 +12,11 @@ use jiff::tz::TimeZone;
 use quotamesh_protocol::catalog::notation::parse_span;
 use quotamesh_protocol::limit::{Calendar, Period};
 use quotamesh_protocol::meter::{EventKind, Outcome, Step, Usage, UsageQuery, UsageScan};
-use quotamesh_protocol::request::MAX_LABELS;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use super::text::{page_size, parse_range, split_list, timestamp};
+use super::text::{page_size, parse_labels, parse_range, parse_where, timestamp};
 use super::{Metering, Table};
 use crate::http::{Json, Problem, Query, parse_json};
 
@@ -127,24 +126,14 @@ impl UsageParameters {
     }
 
     fn query(self) -> Result<UsageQuery, Problem> {
-        let list = |field, text: &Option<String>| {
-            let items = text.as_deref().filter(|text| !text.is_empty()).map(split_list).unwrap_or_default();
-            let too_many = || Problem::bad_request(field, format_args!("it takes at most {MAX_LABELS} labels"));
-            Some(items).filter(|items| items.len() <= MAX_LABELS).ok_or_else(too_many)
-        };
-        let filter = |item: &String| {
-            let malformed =
-                || Problem::bad_request("where", format_args!("{item:?} is not label:value; write a comma as \\,"));
-            item.split_once(':').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(malformed)
-        };
         let calendar = Calendar { timezone: self.timezone, ..Calendar::utc(Period::Day) };
         let zone =
             calendar.zone().ok_or_else(|| Problem::bad_request("timezone", "expected a name such as Europe/Berlin"))?;
         let (from_ms, to_ms) = parse_range(&self.from, &self.to, &zone)?;
         Ok(UsageQuery {
             resource: self.resource,
-            filters: list("where", &self.r#where)?.iter().map(filter).collect::<Result<_, _>>()?,
-            by: list("by", &self.by)?,
+            filters: parse_where(&self.r#where)?,
+            by: parse_labels("by", &self.by)?,
             from_ms,
             to_ms,
             step: self.step.map(|step| parse_step(&step, calendar)).transpose()?,

@@ -28,6 +28,7 @@ pub(crate) enum Attempt {
     Last,
 }
 
+#[expect(clippy::large_enum_variant, reason = "the large variant is the common one, and must not allocate")]
 pub(crate) enum Outcome {
     /// The answer, which may be given once the journal is durable up to the position.
     Decided(Decision, Option<Position>),

@@ -101,7 +101,7 @@ impl Limiter {
     pub fn list(&self, now: Now, search: Search, done: Done<Listing>) {
         let most = search.most;
         if !(1..=MAX_PAGE).contains(&most) {
-            return done(Err(Invalid::field("page_size", format!("a page holds 1 to {MAX_PAGE}")).into()));
+            return done(Err(Invalid::field("count", format!("a page holds 1 to {MAX_PAGE}")).into()));
         } else if search.labels.len() > MAX_LABELS {
             return done(Err(Invalid::field("where", format!("name at most {MAX_LABELS} labels")).into()));
         }

@@ -69,6 +69,7 @@ impl Setup {
 
 /// What workloads are told. Timers and parcels go to the workload that made them; the rest go to all.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "few are queued at once, and answers are too common to box")]
 pub enum Notice {
     /// The first notice, before any node has started.
     Began,
