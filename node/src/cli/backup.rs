@@ -46,12 +46,7 @@ fn summary(restored: &Restored) -> Value {
 }
 
 fn in_words(summary: &Value) -> String {
-    format!(
-        "{}, with {} limits at config version {}",
-        cell(&summary["node"]),
-        summary["limits"],
-        summary["config_version"]
-    )
+    format!("{} (limits: {}, config version: {})", cell(&summary["node"]), summary["limits"], summary["config_version"])
 }
 
 impl Backup {

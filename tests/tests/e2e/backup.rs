@@ -23,8 +23,17 @@ fn tokens(amount: u64) -> Value {
     json!({"resource": "tokens", "labels": {"tenant": "acme"}, "amount": amount})
 }
 
+/// Spends from the budget, and posts as many minutes.
+async fn work(node: &Process, amount: u64) {
+    node.check(&tokens(amount)).await.expect(200);
+    let data = json!({"amount": amount, "labels": {"tenant": "acme"}});
+    let event =
+        json!({"specversion": "1.0", "source": node.name, "id": amount.to_string(), "type": "minutes", "data": data});
+    node.http.post("/v1/events", &event).await.expect(202);
+}
+
 async fn usage(node: &Process) -> Value {
-    node.http.get("/v1/usage?resource=tokens&where=tenant:acme").await.body["total"].clone()
+    node.http.get("/v1/usage?resource=minutes&where=tenant:acme").await.body["total"].clone()
 }
 
 /// The catalog with its history and overrides, the usage, and the audit trail.
@@ -34,7 +43,8 @@ async fn records(node: &Process) -> Value {
         "history": node.cli(&["limits", "history", "--json"]).await.json(),
         "override": node.admin.get("/v1/limits/api/overrides?tenant=globex").await.expect(200),
         "usage": usage(node).await,
-        "audit": node.cli(&["audit", "--json"]).await.json()["records"],
+        "charges": node.http.get("/v1/usage?resource=tokens").await.body["total"],
+        "audit": node.cli(&["audit", "--json"]).await.json(),
     })
 }
 
@@ -42,7 +52,7 @@ async fn records(node: &Process) -> Value {
 async fn backed_up_mesh() -> (Cluster, PathBuf) {
     let cluster = Cluster::three(LIMITS).await;
     for node in &cluster.nodes {
-        node.check(&tokens(100)).await.expect(200);
+        work(node, 100).await;
     }
     let changed = cluster[1].directory.join("changed.toml");
     std::fs::write(&changed, LIMITS.replace("300/s", "600/s")).unwrap();
@@ -85,7 +95,7 @@ async fn a_lost_mesh_is_restored_to_the_same_catalog_usage_and_audit_trail() {
 #[tokio::test]
 async fn a_restored_node_takes_its_old_place_and_never_spends_again() {
     let (cluster, file) = backed_up_mesh().await;
-    cluster[0].check(&tokens(200)).await.expect(200);
+    work(&cluster[0], 200).await;
     until("us has heard of it", async || usage(&cluster[1]).await == 500).await;
     let old_id = cluster[0].mesh_view().await["id"].clone();
     assert!(restore(&file, &cluster[0]).await.error().contains("is not empty"));
@@ -110,8 +120,7 @@ async fn the_survivor_of_a_lost_majority_founds_the_mesh_again_from_its_own_back
     let cluster = Cluster::start(Plan { limits: LIMITS, ..Plan::default() }).await;
     let (survivor, file) = (&cluster[2], cluster.directory.path().join("survivor.backup"));
     cluster.nodes[..2].iter().for_each(|node| node.destroy());
-    // Acknowledged just before the backup, so that it is still in the meter's inbox.
-    survivor.check(&tokens(40)).await.expect(200);
+    work(survivor, 40).await;
     survivor.cli(&["backup", file.to_str().unwrap()]).await.ok();
     survivor.destroy();
 
