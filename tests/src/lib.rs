@@ -3,14 +3,19 @@
 //! Its helpers panic, with the reason, where a test should fail.
 
 mod binary;
+pub mod chaos;
 mod child;
 mod client;
 mod cluster;
+mod counter;
+mod findings;
+mod history;
 mod load;
 pub mod metering;
 pub mod overrides;
 mod port;
 mod process;
+pub mod scenarios;
 mod tool;
 mod wait;
 
@@ -18,7 +23,10 @@ pub use binary::{Printed, binary, quotamesh};
 pub use child::Child;
 pub use client::{Client, Reply};
 pub use cluster::{Cluster, Plan, SECRET};
-pub use load::{Load, Sample, excess};
+pub use counter::{Clients, Counter, limit_text};
+pub use findings::Findings;
+pub use history::{Sample, admitted, admitted_centrally, excess};
+pub use load::Load;
 pub use port::Port;
 pub use process::Process;
 pub use tool::{example, example_text, tool};

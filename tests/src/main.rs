@@ -1,11 +1,17 @@
 //! Long runs and benchmarks, against real processes.
 
 use clap::Parser;
-use quotamesh_tests::{metering, overrides};
+use quotamesh_tests::{chaos, metering, overrides, scenarios};
 
 #[derive(Parser)]
 #[command(about)]
 enum Command {
+    /// Rate limits in three regions, through shifts of load, failovers, partitions and restarts
+    Scenarios(scenarios::Scenarios),
+    /// Replay two recorded traces against three regions, and compare with one central bucket
+    Replay(scenarios::Replay),
+    /// Random kills, pauses, partitions and loss under greedy clients, judged against the bounds
+    Chaos(chaos::Chaos),
     /// Usage metering at full size
     #[command(subcommand)]
     Meter(metering::Run),
@@ -22,6 +28,9 @@ enum Command {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     match Command::parse() {
+        Command::Scenarios(scenarios) => scenarios.execute(),
+        Command::Replay(replay) => replay.run(scenarios::Length::Full).await?.conclude(),
+        Command::Chaos(chaos) => chaos.run().await.conclude(),
         Command::Meter(run) => run.execute().await,
         Command::Overrides { count, checks } => overrides::bench(count, checks).await,
     }

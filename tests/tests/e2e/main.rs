@@ -9,4 +9,6 @@ mod membership;
 mod mesh_security;
 mod metering;
 mod persistent;
+mod promises;
 mod proxies;
+mod rate_cases;
