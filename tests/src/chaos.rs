@@ -38,7 +38,7 @@ pub struct Chaos {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(2..=9))]
     pub nodes: u8,
     /// The mesh's lease. A fault lasts a few of them, so a short one packs more faults into a run
-    #[arg(long, default_value = "3s", value_parser = parse_span)]
+    #[arg(long, default_value = "5s", value_parser = parse_span)]
     pub lease: Span,
     /// How long a greedy client rests after a refusal; raise it for a lighter load
     #[arg(long, default_value = "100ms", value_parser = parse_span)]

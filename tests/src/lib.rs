@@ -2,6 +2,7 @@
 //!
 //! Its helpers panic, with the reason, where a test should fail.
 
+pub mod bench;
 mod binary;
 pub mod chaos;
 mod child;
@@ -9,6 +10,7 @@ mod client;
 mod cluster;
 mod counter;
 mod findings;
+pub mod footprint;
 mod history;
 mod load;
 pub mod metering;

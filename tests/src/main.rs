@@ -1,7 +1,11 @@
 //! Long runs and benchmarks, against real processes.
 
 use clap::Parser;
-use quotamesh_tests::{chaos, metering, overrides, scenarios};
+use quotamesh_tests::{bench, chaos, metering, overrides, scenarios};
+
+/// The node's own, so that floors and in-process figures compare with it.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 #[command(about)]
@@ -12,6 +16,15 @@ enum Command {
     Replay(scenarios::Replay),
     /// Random kills, pauses, partitions and loss under greedy clients, judged against the bounds
     Chaos(chaos::Chaos),
+    /// Measure quotamesh beside its peers and servers that do nothing
+    Bench(bench::Bench),
+    /// Time what nobody tuned, at its usual size and at ten times that
+    Untuned(bench::Untuned),
+    /// Churn keys through three nodes, and watch their memory and ledgers
+    Soak(bench::Soak),
+    /// A server that does nothing, which `bench` starts
+    #[command(subcommand, hide = true)]
+    Floor(bench::Floor),
     /// Usage metering at full size
     #[command(subcommand)]
     Meter(metering::Run),
@@ -31,6 +44,10 @@ async fn main() -> anyhow::Result<()> {
         Command::Scenarios(scenarios) => scenarios.execute(),
         Command::Replay(replay) => replay.run(scenarios::Length::Full).await?.conclude(),
         Command::Chaos(chaos) => chaos.run().await.conclude(),
+        Command::Bench(bench) => bench.execute().await,
+        Command::Untuned(untuned) => untuned.execute().await,
+        Command::Soak(soak) => soak.run().await?.conclude(),
+        Command::Floor(floor) => floor.serve().await,
         Command::Meter(run) => run.execute().await,
         Command::Overrides { count, checks } => overrides::bench(count, checks).await,
     }

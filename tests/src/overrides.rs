@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
+use crate::footprint::cpu_time;
 use crate::{Cluster, Plan, Process};
 
 const PATH: &str = "/v1/limits/many/overrides";
@@ -77,7 +77,7 @@ pub async fn bench(count: usize, checks: usize) -> anyhow::Result<()> {
 
 /// Checks each tenant once, and gives the node's processor time for each check in microseconds.
 async fn cpu_of_check(node: &Arc<Process>, resource: &'static str, tenants: usize) -> anyhow::Result<f64> {
-    let (before, mut clients) = (cpu_seconds(node)?, JoinSet::new());
+    let (before, mut clients) = (cpu_time(node.id()?)?, JoinSet::new());
     for first in 0..CONNECTIONS {
         let node = node.clone();
         clients.spawn(async move {
@@ -87,12 +87,5 @@ async fn cpu_of_check(node: &Arc<Process>, resource: &'static str, tenants: usiz
         });
     }
     clients.join_all().await;
-    Ok((cpu_seconds(node)? - before) * 1e6 / tenants as f64)
-}
-
-fn cpu_seconds(node: &Process) -> anyhow::Result<f64> {
-    // Linux reports both times in hundredths of a second, whatever its own tick.
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", node.pid().context("the node is not running")?))?;
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+    Ok((cpu_time(node.id()?)? - before).as_secs_f64() * 1e6 / tenants as f64)
 }

@@ -114,6 +114,11 @@ impl Process {
         self.child.lock().as_ref().map(Child::id)
     }
 
+    /// The same, of a node that must be running.
+    pub fn id(&self) -> anyhow::Result<u32> {
+        self.pid().ok_or_else(|| anyhow::anyhow!("{} is not running", self.name))
+    }
+
     pub fn is_running(&self) -> bool {
         self.child.lock().as_mut().is_some_and(|child| child.exit_status().is_none())
     }

@@ -20,8 +20,18 @@ fn escaped(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace(char::is_control, " ")
 }
 
-fn text(x: f64, y: f64, class: &str, content: &str) -> String {
+pub fn text(x: f64, y: f64, class: &str, content: &str) -> String {
     format!("<text x=\"{x}\" y=\"{y}\" class=\"{class}\">{}</text>\n", escaped(content))
+}
+
+/// The opening of a chart, up to its contents.
+pub fn frame(height: f64, title: &str, legend: &str) -> String {
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" viewBox=\"0 0 {WIDTH} {height}\">\n\
+         <style>{STYLE}</style>\n<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}{}",
+        text(20.0, 28.0, "title", title),
+        text(20.0, 48.0, "", legend),
+    )
 }
 
 /// Tokens a second, in each of [`BINS`] equal stretches.
@@ -52,18 +62,8 @@ pub fn draw(shape: &Shape, scores: &[Score]) -> String {
     let admitted: Vec<_> = scores.iter().map(|score| binned(score.admissions.iter().copied(), duration)).collect();
     let highest = admitted.iter().flatten().chain(&asked).fold(1e-9, |highest, value| value.max(highest));
     let bottom = HEADER + PANEL * scores.len() as f64;
-    let height = bottom + 12.0;
-    let mut svg = format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" viewBox=\"0 0 {WIDTH} {height}\">\n\
-         <style>{STYLE}</style>\n<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n"
-    );
-    svg += &text(20.0, 28.0, "title", &shape.name);
-    svg += &text(
-        20.0,
-        48.0,
-        "",
-        "Tokens a second. Grey: asked for. Colour: admitted. Line: admitted by the central bucket.",
-    );
+    let legend = "Tokens a second. Grey: asked for. Colour: admitted. Line: admitted by the central bucket.";
+    let mut svg = frame(bottom + 12.0, &shape.name, legend);
     for (row, (score, bins)) in scores.iter().zip(&admitted).enumerate() {
         let top = HEADER + PANEL * row as f64;
         let floor = top + PLOT_HEIGHT;

@@ -1,16 +1,14 @@
 //! One node takes a month of events for many tenants, each with a budget and a soft threshold.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
 use tokio::task::JoinSet;
 
 use super::{event, post};
+use crate::footprint::{disk_bytes, memory_bytes};
 use crate::{Cluster, Plan, Process};
 
 const LIMITS: &str =
@@ -48,8 +46,9 @@ pub async fn bench(events: u64, tenants: u64) -> anyhow::Result<()> {
             query(node, start, |number| (1 + number * 7_919 % tenants).to_string()).await
         );
         println!("  a month of the tenant with 1% of the events: {}", query(node, start, |_| "0".to_owned()).await);
-        println!("  memory: {} resident, {} at the peak", memory(node, "VmRSS:")?, memory(node, "VmHWM:")?);
-        println!("  disk: {} bytes an event", disk_bytes(&node.data_dir())? / held);
+        let (resident, peak) = (memory_bytes(node.id()?, "VmRSS")? >> 20, memory_bytes(node.id()?, "VmHWM")? >> 20);
+        println!("  memory: {resident} MiB resident, {peak} MiB at the peak");
+        println!("  disk: {} bytes an event", disk_bytes(&node.data_dir()) / held);
     }
     node.kill();
     let began = Instant::now();
@@ -80,20 +79,4 @@ async fn query(node: &Process, from: Timestamp, tenant: impl Fn(u64) -> String) 
     }
     times.sort();
     format!("{:.1?} median, {:.1?} at the 99th percentile", times[times.len() / 2], times[times.len() * 99 / 100])
-}
-
-fn memory(node: &Process, field: &str) -> anyhow::Result<String> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid().context("the node has exited")?))?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
-    Ok(format!("{} MiB", kibibytes.context("the system does not say how much memory is used")? >> 10))
-}
-
-fn disk_bytes(path: &Path) -> std::io::Result<u64> {
-    let metadata = path.metadata()?;
-    if metadata.is_dir() {
-        path.read_dir()?.map(|entry| disk_bytes(&entry?.path())).sum()
-    } else {
-        Ok(metadata.blocks() * 512)
-    }
 }

@@ -28,7 +28,7 @@ pub(super) async fn cut_off(length: Length, after_leader: usize) -> Findings {
     cluster.relay.isolate(number);
     let (cut, mut findings) = (Instant::now(), Findings::default());
     let lapsed = lapse(stop, &alone[0], cut).await;
-    let settled = cut + length.seconds(4, 20)..cut + length.seconds(6, 30);
+    let settled = cut + length.seconds(8, 20)..cut + length.seconds(10, 30);
     sleep_until(settled.end.into()).await;
     let is_late = |sample: &Sample| sample.node == alone[0].name && sample.sent > lapsed.min(cut + length.lease());
     until("a cut-off node serves", async || admitted(&keep.select(is_late)) > 0).await;

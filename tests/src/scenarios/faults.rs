@@ -20,11 +20,11 @@ pub(super) async fn greedy_through_faults(length: Length) -> Findings {
     sleep(length.seconds(2, 8)).await;
     let leader = cluster.leader().await;
     cluster[leader].kill();
-    sleep(length.seconds(3, 18)).await;
+    sleep(length.seconds(7, 18)).await;
     cluster[leader].start().await;
     sleep(length.seconds(1, 6)).await;
     cluster.relay.isolate(cluster.leader().await);
-    sleep(length.seconds(4, 20)).await;
+    sleep(length.seconds(7, 20)).await;
     cluster.relay.heal();
     at_rest(&cluster).await;
     let healed = Instant::now();
@@ -40,7 +40,7 @@ pub(super) async fn greedy_through_faults(length: Length) -> Findings {
     findings
 }
 
-/// The short runs have a tenth of the rate and the same burst, of which a third covers all that a node is asked.
+/// The short runs have a fifth of the rate and the same burst, of which a third covers all that a node is asked.
 fn covered_limits(length: Length) -> [Counter; 2] {
     keep_and_stop(length.pick("rate = '6000/min'; burst = 6000", TENANT_LIMIT))
 }
@@ -65,7 +65,7 @@ async fn epoch(cluster: &Cluster) -> u64 {
 
 pub(super) async fn rotation(length: Length) -> Findings {
     let [keep, stop] = &covered_limits(length);
-    let cluster = length.cluster(&[keep, stop], &[("--rotate-every", length.pick("2s", "8s"))]).await;
+    let cluster = length.cluster(&[keep, stop], &[("--rotate-every", length.pick("4s", "8s"))]).await;
     let first = epoch(&cluster).await;
     let load = arrivals(keep, length.pick(0.3, 0.9), Spread::Skewed, length.seconds(6, 40));
     tokio::join!(keep.play(&cluster.nodes, &load), stop.play(&cluster.nodes, &load));

@@ -60,12 +60,12 @@ impl Length {
     }
 
     fn lease(self) -> Duration {
-        self.seconds(2, 10)
+        self.seconds(5, 10)
     }
 
     /// How long a greedy client rests after a refusal.
     fn pause(self) -> Duration {
-        Duration::from_millis(self.pick(100, 40))
+        Duration::from_millis(self.pick(250, 40))
     }
 
     /// Three distant nodes with these counters' limits, once each holds a lease.

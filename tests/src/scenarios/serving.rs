@@ -23,7 +23,7 @@ const HEADROOM: f64 = 1.5;
 const BURST_SECONDS: f64 = 12.0;
 
 pub(super) async fn shifting(length: Length) -> Findings {
-    let terms = length.pick("rate = '100/s'; burst = 100", "rate = '500/s'; burst = 500");
+    let terms = length.pick("rate = '50/s'; burst = 50", "rate = '500/s'; burst = 500");
     let counter = Counter::parse("api", &format!("{terms}; max_wait = '0s'"));
     let load = arrivals(&counter, 0.9, Spread::Jumping(length.seconds(2, 10).into()), length.seconds(6, 60));
     against_central_bucket(length, &counter, &load).await

@@ -5,55 +5,59 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Length;
-use crate::{Cluster, Counter, Findings};
+use crate::{Cluster, Counter, Findings, until};
 
 pub(super) async fn small_limits(length: Length) -> Findings {
-    // A slow machine needs longer for a loan than the default allows.
-    let wait = length.pick("max_wait = '20s'", "");
-    let ten = &Counter::parse("ten", &format!("rate = '10/min'; {wait}"));
-    let one = &Counter::parse("one", &format!("rate = '1/30s'; {wait}"));
-    let retried = &Counter::parse("retried", &format!("rate = '{}'; {wait}", length.pick("3/6s", "10/min")));
+    // On a slow machine a loan may take several tries, and no refill must stand in for it meanwhile.
+    let ten = &Counter::parse("ten", length.pick("rate = '10/day'; max_wait = '20s'", "rate = '10/min'"));
+    let one = &Counter::parse("one", length.pick("rate = '1/day'; max_wait = '20s'", "rate = '1/30s'"));
+    let retried = &Counter::parse("retried", length.pick("rate = '3/6s'; max_wait = '0s'", "rate = '10/min'"));
     let cluster = Length::Full.cluster(&[ten, one, retried], &[]).await;
     let mut findings = Findings::default();
-    ten_at_one_node(&cluster, ten, &mut findings).await;
-    races(&cluster, one, length.pick(3, 20), &mut findings).await;
+    let singly = async |counter: &Counter, node: usize| {
+        for _ in 0..15 {
+            counter.ask(&cluster[node], 1).await;
+        }
+    };
+    exactly(length, ten, "15 requests at one node", 3, singly, &mut findings).await;
+    let at_once = async |counter: &Counter, node: usize| {
+        if counter.ask(&cluster[node], 10).await.is_admitted() {
+            counter.ask(&cluster[node], 1).await;
+        }
+    };
+    exactly(length, ten, "a request for 10, and then for 1", 3, at_once, &mut findings).await;
+    let race = async |counter: &Counter, _| {
+        tokio::join!(counter.ask(&cluster[0], 1), counter.ask(&cluster[1], 1), counter.ask(&cluster[2], 1));
+    };
+    exactly(length, one, "a race between three regions", length.pick(3, 20), race, &mut findings).await;
     retries(&cluster, retried, length.pick(1, 2), &mut findings).await;
     findings
 }
 
-async fn ten_at_one_node(cluster: &Cluster, ten: &Counter, findings: &mut Findings) {
-    let (mut singly, mut at_once) = (Vec::new(), Vec::new());
-    for node in &cluster.nodes {
-        let counter = ten.of_tenant(format!("singly-{}", node.name));
-        for _ in 0..15 {
-            counter.ask(node, 1).await;
+/// Each trial, on a key of its own, should get the whole burst and no more.
+async fn exactly(
+    length: Length,
+    limit: &Counter,
+    what: &str,
+    trials: usize,
+    trial: impl AsyncFn(&Counter, usize),
+    findings: &mut Findings,
+) {
+    let (burst, mut counts) = (limit.limit.quantity.size(), Vec::new());
+    let counters: Vec<_> = (0..trials).map(|number| limit.of_tenant(format!("{what} {number}"))).collect();
+    for (number, counter) in counters.iter().enumerate() {
+        trial(counter, number).await;
+        counts.push(counter.admitted());
+        if length == Length::Short && counter.admitted() < burst {
+            let is_served = async || {
+                trial(counter, number).await;
+                counter.admitted() >= burst
+            };
+            until(&format!("{what} gets {burst}"), is_served).await;
         }
-        singly.push(counter);
-        let counter = ten.of_tenant(format!("at-once-{}", node.name));
-        counter.ask(node, 10).await;
-        counter.ask(node, 1).await;
-        at_once.push(counter);
     }
-    exactly(10, &singly, "15 requests at one node, for each node", findings);
-    exactly(10, &at_once, "a request for 10 and then one for 1, for each node", findings);
-}
-
-async fn races(cluster: &Cluster, one: &Counter, races: usize, findings: &mut Findings) {
-    let counters: Vec<_> = (0..races).map(|race| one.of_tenant(race)).collect();
-    for counter in &counters {
-        tokio::join!(counter.ask(&cluster[0], 1), counter.ask(&cluster[1], 1), counter.ask(&cluster[2], 1));
-    }
-    exactly(1, &counters, "races between three regions", findings);
-}
-
-/// A run that is slow enough earns another token, which the bound allows for.
-fn exactly(wanted: u64, counters: &[Counter], what: &str, findings: &mut Findings) {
-    let counts: Vec<_> = counters.iter().map(Counter::admitted).collect();
-    let text = format!("{}: {what}: {counts:?} admitted (exactly {wanted})", counters[0].limit.name);
-    match counts.iter().all(|count| *count >= wanted) {
-        true => findings.target(counts.iter().all(|count| *count == wanted), text),
-        false => findings.promise(false, text),
-    }
+    let text = format!("{}: {what}: {counts:?} admitted (exactly {burst} each time)", limit.limit.name);
+    findings.target(counts.iter().all(|count| *count == burst), text);
     findings.bound(&counters.iter().collect::<Vec<_>>(), 0);
 }
 

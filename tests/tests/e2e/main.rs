@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod benchmark;
 mod changing_limits;
 mod commands;
 mod founding;

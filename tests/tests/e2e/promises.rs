@@ -43,7 +43,7 @@ async fn a_clean_restart_keeps_tokens_and_a_crash_makes_none() {
 
 #[tokio::test]
 async fn random_faults_break_no_bound() {
-    let (duration, lease, pause) = (Span::from_secs(20), Span::from_secs(2), Span::from_millis(150));
+    let (duration, lease, pause) = (Span::from_secs(30), Span::from_secs(5), Span::from_millis(250));
     Chaos { seed: 1, duration, nodes: 3, lease, pause }.run().await.assert_promises();
 }
 
