@@ -25,6 +25,9 @@ pub struct ActiveLimit {
     pub removed: bool,
     /// The entry that last changed `limit`.
     pub changed: Index,
+    /// Once it has been changed, the smallest size that it was made with. A node that first meets it
+    /// then starts with no more, since a raised burst adds room and no tokens.
+    pub first_size: Option<u64>,
     pub mode: Mode,
     /// The mode that `mode` becomes once every member has settled the entry given.
     pub next_mode: Option<(Mode, Index)>,
@@ -135,6 +138,11 @@ impl Declared {
 }
 
 impl ActiveLimit {
+    fn least_first_size(&self) -> u64 {
+        let sizes = self.limit.overrides.iter().map(|rule| rule.quantity.size());
+        self.first_size.unwrap_or_else(|| sizes.fold(self.limit.quantity.size(), u64::min))
+    }
+
     /// The override that names this very key.
     pub fn own_quantity(&self, key: &Key) -> Option<&Quantity> {
         let declared = || self.limit.named.get(key).map(|&position| &self.limit.overrides[position].quantity);
@@ -194,7 +202,8 @@ impl Charter {
             limit.validate()?;
             let active = match by_name.get(&limit.name).filter(|_| !resets.contains(&limit.name)) {
                 Some(old) if old.limit.counts_like(&limit) => {
-                    ActiveLimit { limit, removed: false, changed: self.index, ..(**old).clone() }
+                    let first_size = Some(old.least_first_size());
+                    ActiveLimit { limit, removed: false, changed: self.index, first_size, ..(**old).clone() }
                 }
                 Some(_) => return Err(Rejected::NeedsReset(limit.name.clone())),
                 None => {
@@ -206,6 +215,7 @@ impl Charter {
                         key_overrides,
                         removed: false,
                         changed: self.index,
+                        first_size: None,
                         mode,
                         next_mode: None,
                         write_offs: Vec::new(),
@@ -243,6 +253,7 @@ impl Charter {
         if active.key_overrides.len() + added > MAX_KEY_OVERRIDES {
             return Err(Rejected::Refused(format!("a limit holds at most {MAX_KEY_OVERRIDES} overrides")));
         }
+        active.first_size = Some(active.least_first_size());
         let overrides = Arc::make_mut(&mut active.key_overrides);
         for (key, rule) in changes {
             match rule {

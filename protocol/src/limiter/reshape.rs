@@ -64,9 +64,11 @@ impl Reshape<'_> {
     /// Starts a new limit, full for `parts` of it.
     pub fn fill(&mut self, parts: Parts) {
         let mut terms = (*self.book.terms()).clone();
-        terms.idle.balances = terms.rules.iter().map(|rule| rule.capacity(parts.min(terms.own))).collect();
+        let (parts, most) = (parts.min(terms.own), terms.active.first_size.unwrap_or(u64::MAX));
+        let full = |rule: &Rule| Tokens::share_of(rule.rate.burst.min(most), parts);
+        terms.idle.balances = terms.rules.iter().map(full).collect();
         let named = named_keys(&terms.active).cloned().collect();
-        self.sweep(terms, named, false, |slot, _, new| slot.balance = new.rule(slot).capacity(parts.min(new.own)));
+        self.sweep(terms, named, false, |slot, _, new| slot.balance = full(new.rule(slot)));
     }
 
     /// Finds the debts that were on disk.

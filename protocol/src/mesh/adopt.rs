@@ -180,6 +180,7 @@ impl Mesh {
             .is_some_and(|until| until <= now.time || self.peers.values().all(|peer| peer.knows_this_run));
         if is_over {
             (self.frozen_until, self.share.frozen) = (None, false);
+            self.store_record();
             let share = self.share;
             self.reshape_books(now, |book, active| book.adopt(active, share, Void::Nothing));
             self.peers.values_mut().for_each(|peer| peer.next_pulse = now.time);

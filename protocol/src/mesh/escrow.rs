@@ -90,6 +90,7 @@ impl Mesh {
             leased: session.leased,
             session: session.number,
             returning: !session.lending,
+            sent_at: self.charter.index,
             gift,
         };
         let lane = &mut self.peer_mut(session.peer).loans;
@@ -119,7 +120,11 @@ impl Mesh {
     /// Takes in one transfer. One for a session that has ended, or for a book that is gone, is void.
     pub(super) fn credit(&mut self, now: Now, from: NodeId, cargo: Cargo) {
         match cargo {
-            Cargo::Share { account, leased, session, returning, gift } => {
+            Cargo::Share { account, leased, session, returning, sent_at, mut gift } => {
+                // A burst that was lowered and raised again while they were on their way would have clipped them.
+                if sent_at < self.charter.in_force {
+                    gift.tokens = Tokens::ZERO;
+                }
                 let current = self
                     .peer_mut(from)
                     .end(returning, leased)
@@ -158,6 +163,10 @@ impl Mesh {
                 }
             }
         });
-        self.dealings.wake(account, now.time);
+        // With nobody waiting there is no hurry, and two nodes cannot pass a share to and fro at the speed of their link.
+        match self.dealings.get(&account).is_some_and(|dealing| !dealing.waiters.is_empty()) {
+            true => self.dealings.wake(account, now.time),
+            false => self.dealings.wake_soon(account, now.time),
+        };
     }
 }

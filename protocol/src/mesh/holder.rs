@@ -61,7 +61,7 @@ impl Mesh {
             received: self.received_handovers(),
         };
         if self.leader == Some(self.id) {
-            self.handle_renewal(self.id, self.id, renewal.clone());
+            self.handle_renewal(now, self.id, self.id, renewal.clone());
             if !is_retry {
                 return;
             }
@@ -74,7 +74,7 @@ impl Mesh {
         }
     }
 
-    pub(super) fn handle_lease_message(&mut self, from: NodeId, signed: Box<Signed>) {
+    pub(super) fn handle_lease_message(&mut self, now: Time, from: NodeId, signed: Box<Signed>) {
         let addressee = match &signed.body {
             LeaseMessage::Renewal(_) => self.leader,
             LeaseMessage::Grant(grant) => Some(grant.holder),
@@ -95,7 +95,7 @@ impl Mesh {
             return;
         }
         match body {
-            LeaseMessage::Renewal(renewal) => self.handle_renewal(signer, from, renewal),
+            LeaseMessage::Renewal(renewal) => self.handle_renewal(now, signer, from, renewal),
             LeaseMessage::Grant(grant) => self.handle_grant(&grant),
         }
     }

@@ -10,8 +10,8 @@ use crate::{NodeId, Span, Time};
 /// How long a member that stopped cleanly is given to come back before its share is covered.
 const RESTART_GRACE: Span = Span::from_secs(60);
 
-/// How often a reclaim that has not been applied is proposed again.
-const RECLAIM_RETRY: Span = Span::from_secs(1);
+/// How often an entry that has not been applied is proposed again.
+const PROPOSAL_RETRY: Span = Span::from_secs(1);
 
 /// Renewals that wait for a confirmation, for each holder and route.
 const MAX_PENDING: usize = 8;
@@ -25,6 +25,8 @@ pub(super) struct Issuer {
     reclaiming: BTreeMap<NodeId, u64>,
     pending: BTreeMap<(NodeId, NodeId), Vec<Pending>>,
     needs_confirmation: bool,
+    /// What renewals have lately led it to propose, with when.
+    proposed: Vec<(Time, Entry)>,
 }
 
 #[derive(Debug)]
@@ -42,22 +44,32 @@ impl Issuer {
 }
 
 impl Mesh {
+    /// A renewal may come by every route, and again before the log shows it: each copy must not be an entry.
+    fn propose_once(&mut self, now: Time, entry: Entry) {
+        let proposed = &mut self.issuer.proposed;
+        proposed.retain(|(at, _)| now < *at + PROPOSAL_RETRY);
+        if proposed.iter().all(|(_, earlier)| *earlier != entry) {
+            proposed.push((now, entry.clone()));
+            self.emit(Output::Propose(entry));
+        }
+    }
+
     /// A renewal from `holder`, which came through `route`.
-    pub(super) fn handle_renewal(&mut self, holder: NodeId, route: NodeId, renewal: Renewal) {
+    pub(super) fn handle_renewal(&mut self, now: Time, holder: NodeId, route: NodeId, renewal: Renewal) {
         let charter = self.charter.clone();
         let Some(member) = charter.members.get(&holder) else { return };
         if charter.is_news(member, renewal.settled) {
-            self.emit(Output::Propose(Entry::Settle(holder, renewal.settled)));
+            self.propose_once(now, Entry::Settle(holder, renewal.settled));
         }
         for (id, donor_generation) in renewal.received {
             let handover =
                 charter.handovers.get(&id).filter(|handover| handover.to == holder && handover.done.is_none());
             if handover.is_some_and(|handover| charter.members[&handover.from].standing == Standing::Good) {
-                self.emit(Output::Propose(Entry::HandoverDone { id, donor_generation }));
+                self.propose_once(now, Entry::HandoverDone { id, donor_generation });
             }
         }
         if member.standing == Standing::Reclaimed {
-            self.emit(Output::Propose(Entry::Return(holder)));
+            self.propose_once(now, Entry::Return(holder));
         }
         if member.standing != Standing::Good {
             return;
@@ -117,7 +129,7 @@ impl Mesh {
             if now < *expiry {
                 continue;
             }
-            *expiry = now + RECLAIM_RETRY;
+            *expiry = now + PROPOSAL_RETRY;
             let is_restarting = self
                 .peers
                 .get(&node)

@@ -127,11 +127,13 @@ pub struct Transfer {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cargo {
+    /// `sent_at` is the last log entry that the sender had applied.
     Share {
         account: Account,
         leased: bool,
         session: u64,
         returning: bool,
+        sent_at: Index,
         gift: Gift,
     },
     Units {

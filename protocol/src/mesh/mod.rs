@@ -205,7 +205,7 @@ impl Mesh {
 
     pub fn handle_message(&mut self, now: Now, from: NodeId, message: Message) {
         self.step(|mesh| match message {
-            Message::Lease(signed) => mesh.handle_lease_message(from, signed),
+            Message::Lease(signed) => mesh.handle_lease_message(now.time, from, signed),
             Message::Exchange(exchange) => mesh.handle_exchange(now, from, *exchange),
             Message::Call(call) => mesh.handle_call(now, from, *call),
         });

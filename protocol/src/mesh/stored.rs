@@ -22,6 +22,8 @@ use crate::{NodeId, Now, Time};
 pub(super) struct Record {
     pub incarnation: u64,
     last_run: Ending,
+    /// Whether the stored idle buckets were earning nothing. They must not be credited for that time later.
+    was_frozen: bool,
     /// Planned handovers that this node has deducted.
     pub donated: BTreeSet<u64>,
     /// Handovers to this node that were open when it crashed.
@@ -53,6 +55,7 @@ fn piece_key(handover: u64, number: &[u8]) -> Vec<u8> {
 
 impl Mesh {
     pub(super) fn store_record(&mut self) {
+        self.record.was_frozen = self.share.frozen;
         self.record.sightings = self.peers.values().map(|peer| (peer.id, peer.sighting)).collect();
         self.journal.append(|writes| writes.put(Space::Holder.key(&[]), &self.record));
     }
@@ -107,7 +110,7 @@ impl Mesh {
             disk.read_each(&piece_key(id, &[]), |_, piece| self.incoming.entry(id).or_default().add(piece))?;
             self.record.tainted.extend((last_run == Ending::Crash).then_some(id));
         }
-        self.store_record();
+        self.share.frozen = self.record.was_frozen;
         self.share = self.share_by_charter();
         for active in self.charter.limits.values() {
             let mut terms = Terms::new(active.clone(), self.share, now.time);
@@ -117,10 +120,9 @@ impl Mesh {
             self.books.insert(active.id, Arc::new(book));
         }
         erase_orphans(disk, &self.journal, |id| self.books.contains_key(&id))?;
-        if last_run != Ending::Clean && !self.peers.is_empty() {
-            self.share.frozen = true;
-            self.frozen_until = Some(now.time + session_span(self.charter.lease).outlasting());
-        }
+        self.share.frozen = last_run != Ending::Clean && !self.peers.is_empty();
+        self.frozen_until = self.share.frozen.then(|| now.time + session_span(self.charter.lease).outlasting());
+        self.store_record();
         let (share, void) = (self.share, if last_run == Ending::Crash { Void::Volatile } else { Void::Nothing });
         self.reshape_books(now, |book, active| {
             book.adopt(active, share, void);
