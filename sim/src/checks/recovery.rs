@@ -34,7 +34,7 @@ impl Recovery {
             let host = &world.hosts[node];
             if member.standing != Standing::Good || member.draining {
                 return Some(format!("n{node} is {member:?}"));
-            } else if !host.limiter().is_some_and(|limiter| limiter.is_ready()) {
+            } else if host.is_stopping() || !host.limiter().is_some_and(|limiter| limiter.is_ready()) {
                 return Some(format!("n{node} is not ready"));
             } else if host.mesh().is_some_and(|mesh| mesh.charter().index < charter.index) {
                 return Some(format!("n{node} lags behind the log"));
@@ -53,7 +53,9 @@ impl Recovery {
     fn shortfall(world: &World, active: &ActiveLimit, key: &Key) -> Option<String> {
         let Quantity::Rate(rate) = active.quantity_for(key) else { return None };
         let total = Total::of(world, active.id, key);
-        let is_full = rate.fill_time() > QUICK_FILL || total.tokens >= rate.burst as f64 * 0.999;
+        // Emergency tokens are repaid out of refill, which can take many times as long.
+        let is_full =
+            rate.fill_time() > QUICK_FILL || active.limit.emergency > 0 || total.tokens >= rate.burst as f64 * 0.999;
         let is_whole = total.rate == u64::from(WHOLE) && total.capacity == u64::from(WHOLE);
         (!is_whole || !is_full).then(|| format!("{} {key:?} has {total:?} of {rate:?}", active.limit.name))
     }

@@ -27,7 +27,7 @@ pub(super) struct Clients {
 
 impl Clients {
     pub fn new(mut random: Rng, tenants: &'static [&'static str]) -> Clients {
-        let mean_gap = Span::from_millis(random.pick(&[400, 1_000, 3_000]));
+        let mean_gap = Span::from_millis(random.pick(&[600, 1_500, 3_000]));
         let whim = random.pick(&[0.0, 0.2, 0.5]);
         Clients { random, tenants, mean_gap, whim, flurry: None }
     }

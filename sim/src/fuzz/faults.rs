@@ -105,6 +105,8 @@ impl Faults {
             stubborn: random.bool(),
             ..Conduct::default()
         };
+        // Left to itself the policy soon undoes a random loan, before a fault can find it.
+        world.network.drops_reports = random.chance(0.35);
         let skews = random.chance(0.7);
         for node in world.places() {
             world.hosts[node].sync_time = Span::from_millis(self.random.pick(&[1, 1, 10, 100]));

@@ -35,6 +35,10 @@ impl Members {
         }
     }
 
+    fn has_lost_one(world: &World) -> bool {
+        world.places().any(|node| world.hosts[node].destroyed && world.is_member(node))
+    }
+
     /// Whether the mesh could go on without the node: it needs a majority, and a member that stays.
     fn can_spare(world: &World, node: usize) -> bool {
         let charter = world.log.charter();
@@ -42,7 +46,7 @@ impl Members {
         let stays = |other: usize| world.is_member(other) && !charter.members[&world.hosts[other].id].draining;
         let voters = world.log.voters();
         world.is_member(node)
-            && world.places().all(|other| !world.hosts[other].destroyed || !world.is_member(other))
+            && !Members::has_lost_one(world)
             && world.log.uncommitted().all(|entry| !matches!(entry, Entry::Drain(_) | Entry::Retire { .. }))
             && world.places().any(|other| is_sound(other) && stays(other))
             && voters.iter().filter(|voter| is_sound(**voter)).count() > voters.len() / 2
@@ -66,7 +70,9 @@ impl Members {
     fn look(&mut self, world: &mut World) {
         for node in world.places() {
             let id = world.hosts[node].id;
-            let is_drained = world.is_member(node) && world.log.charter().is_drained(id);
+            // Its vote may be needed to retire one that is destroyed.
+            let is_drained =
+                world.is_member(node) && world.log.charter().is_drained(id) && !Members::has_lost_one(world);
             let retirement = is_drained.then(|| Entry::Retire { node: id, wall_ms: world.now(node).wall_ms });
             if let Some(entry) = Members::needed(world, node).or(retirement)
                 && world.log.uncommitted().next().is_none()

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use quotamesh_protocol::{Span, Time};
 
 pub use self::dice::Dice;
-use crate::checks::{RateChecker, Recovery};
+use crate::checks::{Chatter, RateChecker, Recovery};
 use crate::world::{Failure, Setup};
 use crate::{Simulation, Workload};
 
@@ -94,8 +94,11 @@ pub fn simulation(seed: u64, options: Options<'_>) -> Simulation {
     // Neighbouring seeds start alike, and a fork does not.
     let mut random = random.fork();
     let mut setup = Setup { trace: options.trace, ..some_setup(&mut random) };
-    let mut workloads: Vec<Box<dyn Workload>> =
-        vec![Box::new(faults::Faults::new(random.fork(), &setup)), Box::new(members::Members::new(random.fork()))];
+    let mut workloads: Vec<Box<dyn Workload>> = vec![
+        Box::new(faults::Faults::new(random.fork(), &setup)),
+        Box::new(members::Members::new(random.fork())),
+        Box::new(Chatter::default()),
+    ];
     for (name, share, build) in WORKLOADS {
         let mut random = random.fork();
         let is_drawn = random.chance(*share);
@@ -116,5 +119,27 @@ pub fn run(seed: u64, options: Options<'_>) -> Outcome {
         result: simulation.verdict().and(recovered),
         simulated: simulation.world.time() - Time(0),
         trace: simulation.take_trace(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_always_gives_the_same_run_whether_or_not_it_is_traced() {
+        for seed in 0..4 {
+            let [first, second, quiet] = [true, true, false].map(|trace| run(seed, Options { only: None, trace }));
+            assert!(first.trace.len() > 100 && first.trace == second.trace, "seed {seed}");
+            assert_eq!((first.result, first.simulated), (quiet.result, quiet.simulated), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn the_first_seeds_keep_every_promise_while_limits_change() {
+        for seed in 0..20 {
+            let outcome = run(seed, Options { only: Some("changes"), trace: false });
+            assert!(outcome.result.is_ok() && outcome.simulated >= STORM, "seed {seed}: {:?}", outcome.result);
+        }
     }
 }

@@ -61,10 +61,9 @@ pub struct Log {
 pub(super) struct Follower {
     /// How many faults keep the log from reaching it.
     starved: u32,
-    /// The leader and epoch that it knows of. Raft stores them, so they survive a crash.
+    /// The leader and epoch that it knows of. Raft stores the epoch, so that survives a crash.
     belief: (Option<usize>, Epoch),
     /// The rest describes its present process.
-    told: Option<(Option<usize>, Epoch)>,
     sent: (Epoch, Index),
     shelved: Vec<Entry>,
 }
@@ -202,16 +201,11 @@ impl World {
         }
     }
 
-    /// A leader that restarts before it hears of another may take up its old epoch again.
+    /// A leader that restarts must be elected again, in a later epoch.
     pub(super) fn rejoin_log(&mut self, node: usize) {
         let follower = &mut self.hosts[node].follower;
-        *follower = Follower { starved: follower.starved, belief: follower.belief, ..Follower::default() };
-        let (leader, epoch) = follower.belief;
-        if leader == Some(node) && self.random.bool() {
-            self.tell(node, Span::ZERO, Input::News(News::Leader(leader, epoch)));
-        } else if self.log.leader == Some(node) {
-            self.log.leader = None;
-        }
+        *follower = Follower { starved: follower.starved, belief: (None, follower.belief.1), ..Follower::default() };
+        self.log.leader.take_if(|leader| *leader == node);
     }
 
     pub(super) fn step_log(&mut self, step: Step) {
@@ -316,8 +310,8 @@ impl World {
         match news {
             News::Leader(leader, epoch) => {
                 let follower = &mut self.hosts[node].follower;
-                if epoch >= follower.belief.1 && follower.told != Some((leader, epoch)) {
-                    (follower.belief, follower.told) = ((leader, epoch), Some((leader, epoch)));
+                if epoch >= follower.belief.1 && follower.belief != (leader, epoch) {
+                    follower.belief = (leader, epoch);
                     self.note(format_args!("n{node} believes that {leader:?} leads epoch {epoch}"));
                     let leader = leader.map(|leader| self.hosts[leader].id);
                     self.with_mesh(node, |mesh, now| mesh.handle_leader(now, leader, epoch));

@@ -237,6 +237,9 @@ impl World {
     fn send(&mut self, from: usize, to: NodeId, mut message: Message) {
         let Some(to) = self.place_of(to) else { return };
         self.network.messages_sent += 1;
+        if let (true, Message::Exchange(exchange)) = (self.network.drops_reports, &mut message) {
+            exchange.reports.clear();
+        }
         if self.setup.encode {
             let bytes = codec::encode(&message);
             self.network.bytes_sent += bytes.len() as u64;

@@ -33,6 +33,8 @@ pub struct Network {
     /// By sender, then receiver.
     pub links: Vec<Vec<Link>>,
     pub weather: Weather,
+    /// Whether exchanges lose their reports, which are only advice. Without them nodes lend nothing of their own accord.
+    pub drops_reports: bool,
     pub trap: Option<Trap>,
     pub trapped: Vec<(usize, usize, Message)>,
     pub messages_sent: u64,
@@ -46,6 +48,7 @@ impl Network {
         Network {
             links: round_trips.iter().map(|row| row.iter().map(link).collect()).collect(),
             weather: Weather::default(),
+            drops_reports: false,
             trap: None,
             trapped: Vec::new(),
             messages_sent: 0,
@@ -70,7 +73,7 @@ impl Network {
     /// Mends every link, and calms the weather.
     pub fn heal(&mut self) {
         self.links.iter_mut().flatten().for_each(|link| (link.cuts, link.mutes) = (0, 0));
-        self.weather = Weather::default();
+        (self.weather, self.drops_reports) = (Weather::default(), false);
     }
 
     /// The delay of each copy that arrives.
