@@ -11,6 +11,8 @@ use crate::Now;
 use crate::charter::{Charter, Member};
 use crate::disk::Disk;
 
+pub(super) type Sums<'a> = Peekable<Box<dyn Iterator<Item = (Bytes, Sum)> + 'a>>;
+
 /// Every method does a bounded amount of work.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
@@ -53,7 +55,7 @@ impl<'a> View<'a> {
         self.charter.members.get(&node).map_or_else(|| node.to_string(), |member| member.identity.name.clone())
     }
 
-    pub(super) fn sums(&self, prefix: &Path, from: &[u8]) -> Peekable<Box<dyn Iterator<Item = (Bytes, Sum)> + 'a>> {
+    pub(super) fn sums(&self, prefix: &Path, from: &[u8]) -> Sums<'a> {
         self.index.sums.under(self.disk, &prefix.0, from)
     }
 

@@ -36,6 +36,7 @@ impl Billing {
                 index.add(statement.path(), Sum::ONE);
                 for entry in &statement.entries {
                     let stated = Sum(entry.used.wrapping_neg(), entry.credited.wrapping_neg());
+                    index.add(Section::Stated.path().counter(&statement.counter()), Sum(entry.used, entry.credited));
                     index.add(entry.terms.path(&statement.counter()), stated);
                 }
             }

@@ -1,10 +1,9 @@
 //! The leader's pass over the open windows, which raises alerts and closes those that are due.
 
-use std::iter::Peekable;
-
 use super::{Alert, Billing, Entry, Statement, statements_of};
 use crate::meter::index::{CounterId, Fields, Section, Sum};
 use crate::meter::table::Bytes;
+use crate::meter::view::Sums;
 use crate::meter::{Audit, View};
 use crate::{Span, Time};
 
@@ -14,7 +13,11 @@ const REST_PER_COUNTER: Span = Span(10);
 const MAX_RESTATE_AFTER_MS: i64 = 60_000;
 const MILLION: i128 = 1_000_000;
 
-type Alerts<'a> = Peekable<Box<dyn Iterator<Item = (Bytes, Sum)> + 'a>>;
+/// Reads a section whose keys start with a counter, in step with the pass, so that it seeks once for each window.
+struct Beside<'a> {
+    section: Section,
+    reading: Option<(Bytes, Sums<'a>)>,
+}
 
 #[derive(Default)]
 pub(crate) struct Sweep {
@@ -70,7 +73,9 @@ impl Sweep {
         if self.from.is_none() && view.now.time < self.next_pass {
             return (records, audits);
         }
-        let (mut left, mut raised) = (config.slice(), None);
+        let mut left = config.slice();
+        let [mut stated, mut raised] =
+            [Section::Stated, Section::Alerts].map(|section| Beside { section, reading: None });
         for (start, balance) in balances(view, &self.from.take().unwrap_or_default()) {
             if left == 0 {
                 self.from = Some(start);
@@ -79,17 +84,15 @@ impl Sweep {
             (left, self.counters) = (left - 1, self.counters + 1);
             let is_due =
                 |now_ms: &i64| balance.end_ms().is_some_and(|end| end.saturating_add(config.grace_ms) <= *now_ms);
-            let mut net = balance.net;
+            let is_new = |alert: &Alert| raised.find(view, &balance.counter, &alert.millionths.to_be_bytes()).is_none();
+            records.extend(reached(view, &balance, &mut stated).into_iter().filter(is_new).map(Billing::Raised));
             if let Some(now_ms) = complete_ms.filter(is_due) {
                 // Looking up earlier versions costs as much as passing many counters.
                 left = left.saturating_sub(15);
-                let Some(statement) = close(view, &balance, now_ms) else { continue };
-                net = statement.used.saturating_sub(statement.credited);
-                audits.extend(audit_of(&statement));
-                records.push(Billing::Statement(statement));
+                let statement = close(view, &balance, now_ms);
+                audits.extend(statement.as_ref().and_then(audit_of));
+                records.extend(statement.map(Billing::Statement));
             }
-            let new = reached(view, &balance, net).filter(|alert| !was_raised(view, &mut raised, alert));
-            records.extend(new.map(Billing::Raised));
         }
         let rest = REST_PER_COUNTER.scaled(std::mem::take(&mut self.counters), 1);
         self.next_pass = view.now.time + rest.max(config.interval.scaled(1, 2));
@@ -124,35 +127,39 @@ fn audit_of(statement: &Statement) -> Option<Audit> {
     })
 }
 
-/// An alert for each threshold that `used` has reached, lowest first.
-fn reached(view: &View<'_>, balance: &Balance, used: i128) -> impl Iterator<Item = Alert> {
+/// An alert for each threshold that the counter has reached, lowest first. A window that has closed goes on
+/// counting, through late events or a change of billing day.
+fn reached<'a>(view: &View<'a>, balance: &Balance, stated: &mut Beside<'a>) -> Vec<Alert> {
     let CounterId { limit, key, .. } = &balance.counter;
     let active = view.charter.limits.get(limit).filter(|active| !active.removed && !active.limit.soft.is_empty());
-    let raised_ms = view.now.wall_ms;
-    active.filter(|_| used > 0).into_iter().flat_map(move |active| {
-        let size = active.quantity_for(key).size();
-        let mut thresholds: Vec<u32> = active.limit.soft.iter().map(|soft| (soft * 1e6).round() as u32).collect();
-        thresholds.retain(|millionths| used.saturating_mul(MILLION) >= i128::from(*millionths) * i128::from(size));
-        thresholds.sort_unstable();
-        thresholds.dedup();
-        thresholds.into_iter().map(move |millionths| Alert {
-            limit: *limit,
-            name: active.limit.name.as_str().into(),
-            key: key.clone(),
-            window: balance.entries.last().map(|entry| entry.terms.window),
-            millionths,
-            size,
-            used,
-            raised_ms,
-        })
-    })
+    let Some(active) = active.filter(|_| balance.net > 0) else { return Vec::new() };
+    let stated = stated.find(view, &balance.counter, &[]).unwrap_or_default();
+    let (used, size) = (balance.net.saturating_add(stated.0).saturating_sub(stated.1), active.quantity_for(key).size());
+    let mut thresholds: Vec<u32> = active.limit.soft.iter().map(|soft| (soft * 1e6).round() as u32).collect();
+    thresholds.retain(|millionths| used.saturating_mul(MILLION) >= i128::from(*millionths) * i128::from(size));
+    thresholds.sort_unstable();
+    thresholds.dedup();
+    let alert = |millionths| Alert {
+        limit: *limit,
+        name: active.limit.name.as_str().into(),
+        key: key.clone(),
+        window: balance.entries.last().map(|entry| entry.terms.window),
+        millionths,
+        size,
+        used,
+        raised_ms: view.now.wall_ms,
+    };
+    thresholds.into_iter().map(alert).collect()
 }
 
-/// Alerts lie in the order of the pass, so one reader for each window walks beside it.
-fn was_raised<'a>(view: &View<'a>, reader: &mut Option<(Bytes, Alerts<'a>)>, alert: &Alert) -> bool {
-    let (window, path) = (Section::Alerts.path().window(alert.limit, alert.window.map(|w| w.number)), alert.path().0);
-    reader.take_if(|(reading, _)| *reading != window.0);
-    let (_, alerts) = reader.get_or_insert_with(|| (window.0.clone(), view.sums(&window, &path)));
-    while alerts.next_if(|(key, _)| *key < path).is_some() {}
-    alerts.peek().is_some_and(|(key, _)| key.starts_with(&path))
+impl<'a> Beside<'a> {
+    /// The first entry that starts with `counter` and then `rest`. These must rise from call to call.
+    fn find(&mut self, view: &View<'a>, counter: &CounterId, rest: &[u8]) -> Option<Sum> {
+        let window = self.section.path().window(counter.limit, counter.window);
+        let start = self.section.path().counter(counter).bytes(rest).0;
+        self.reading.take_if(|(reading, _)| *reading != window.0);
+        let (_, sums) = self.reading.get_or_insert_with(|| (window.0.clone(), view.sums(&window, &start)));
+        while sums.next_if(|(key, _)| *key < start).is_some() {}
+        sums.peek().filter(|(key, _)| key.starts_with(&start)).map(|(_, sum)| *sum)
+    }
 }

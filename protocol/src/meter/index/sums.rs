@@ -39,6 +39,8 @@ pub(crate) enum Section {
     Undelivered = 7,
     /// Limit name: alerts raised.
     AlertCounts = 8,
+    /// Counter: used and credited that statements hold.
+    Stated = 9,
 }
 
 /// Builds a key, field by field.

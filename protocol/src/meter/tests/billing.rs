@@ -1,6 +1,6 @@
 use super::*;
 use crate::charter::KeyOverride;
-use crate::limit::{Calendar, Period};
+use crate::limit::{Calendar, Period, Window};
 
 const ACME: &[(&str, &str)] = &[("tenant", "acme")];
 
@@ -77,4 +77,15 @@ fn each_threshold_of_the_mesh_total_alerts_once_and_waits_for_delivery_through_a
     cluster.run(70);
     assert_eq!(waiting(&cluster, 1), raised[1..]);
     assert_eq!(cluster.view(2).alerts(None, &[], 10).items, [(raised[0].clone(), true), (raised[1].clone(), false)]);
+}
+
+#[test]
+fn a_closed_window_that_a_new_billing_day_reopens_alerts_on_its_whole_total() {
+    let mut cluster = Cluster::new(DAY_MS);
+    let first = Calendar::utc(Period::Minute).window_at(START_MS);
+    cluster.charge(0, ACME, 40, |_| {});
+    cluster.run(70);
+    cluster.charge(0, ACME, 15, |event| event.counters[0].window = Some(Window { end_ms: START_MS + DAY_MS, ..first }));
+    cluster.run(3);
+    assert_eq!(cluster.view(1).undelivered(&[], 10).items.iter().map(|alert| alert.used).collect::<Vec<_>>(), [55]);
 }
