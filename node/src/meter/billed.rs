@@ -15,11 +15,18 @@ pub(crate) fn parse_billed(text: &str, zone: &TimeZone) -> anyhow::Result<Vec<Bi
     let sheet = Sheet::parse(text, &COLUMNS)?;
     ensure!(sheet.rows.len() <= MAX_BILLED_ROWS, "it has more than {MAX_BILLED_ROWS} rows; split it by window");
     let columns = COLUMNS.map(|name| sheet.column(name));
-    (sheet.rows.iter())
-        .map(|row| {
-            parse_row(columns.map(|column| row.cell(column)), zone).with_context(|| format!("line {}", row.line))
-        })
+    let is_total = |[limit, key, start, _]: &[&str; 4]| start.is_empty() && [limit, key].iter().any(|cell| cell.eq_ignore_ascii_case("total"));
+    (sheet.rows.iter().map(|row| (row.line, columns.map(|column| row.cell(column)))))
+        .filter(|(_, cells)| !is_total(cells))
+        .map(|(line, cells)| parse_row(cells, zone).with_context(|| format!("line {line}")))
         .collect()
+}
+
+/// The other ways of writing a date that cannot be misread. `01/02/2027` is not one of them.
+fn iso_date(text: &str) -> String {
+    let forms = ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"];
+    let date = forms.iter().find_map(|form| jiff::civil::Date::strptime(form, text).ok().filter(|date| date.year() >= 1970));
+    date.map_or_else(|| text.to_owned(), |date| date.to_string())
 }
 
 fn parse_row([limit, key, start, used]: [&str; 4], zone: &TimeZone) -> anyhow::Result<Billed> {
@@ -28,7 +35,7 @@ fn parse_row([limit, key, start, used]: [&str; 4], zone: &TimeZone) -> anyhow::R
     Ok(Billed {
         limit: limit.to_owned(),
         key: key.to_owned(),
-        window_start_ms: parse_time(start, zone).map_err(|error| anyhow!("window_start: {error}"))?,
+        window_start_ms: parse_time(&iso_date(start), zone).map_err(|error| anyhow!("window_start: {error}"))?,
         used: sign * i64::try_from(parse_count(digits).map_err(|error| anyhow!("used: {error}"))?)?,
     })
 }
@@ -47,6 +54,8 @@ mod tests {
         for text in [
             "limit,key,window_start,used\ntokens,acme,1970-01-02T00:00:00Z,1200\n",
             "\u{feff}Used;Window Start;Key;Limit;Note\r\n1200;1970-01-02;acme;tokens;\r\n;;;;\r\n",
+            "limit,key,window_start,used\ntokens,acme,02.01.1970,1200\nTotal,,,1200\n",
+            "limit,key,window_start,used\ntokens,acme,2 Jan 1970,1200\n",
             "January\n\nlimit\tkey\twindow_start\tused\n tokens \t acme \t1970-01-02 00:00\t1,200",
         ] {
             assert_eq!(read(text), Ok(vec![("acme".to_owned(), 86_400_000, 1_200)]), "{text}");

@@ -5,10 +5,10 @@ use crate::meter::index::{CounterId, Fields, Section, Sum};
 use crate::meter::table::Bytes;
 use crate::meter::view::Sums;
 use crate::meter::{Audit, View};
-use crate::{Span, Time};
+use crate::{Index, Span, Time};
 
-/// The pause after a pass, for each counter in it, which keeps the pass to a few percent of a core.
-const REST_PER_COUNTER: Span = Span(10);
+/// The pause after a pass, for each counter in it, which keeps passes to about a tenth of a core.
+const REST_PER_COUNTER: Span = Span(20);
 /// Late events gather for the grace period, or this long if that is less, before a new version takes them in.
 const MAX_RESTATE_AFTER_MS: i64 = 60_000;
 const MILLION: i128 = 1_000_000;
@@ -25,6 +25,10 @@ pub(crate) struct Sweep {
     from: Option<Bytes>,
     counters: u64,
     next_pass: Time,
+    /// The blocks, and the charter, that the last pass began with. Until either changes there is nothing new to alert of.
+    seen: (u64, Index),
+    /// When the first window that the last pass left open is due.
+    first_due_ms: i64,
 }
 
 /// What no statement holds yet of one counter.
@@ -66,14 +70,24 @@ impl Sweep {
         self.from.is_some()
     }
 
+    fn begin_pass(&mut self, view: &View<'_>, complete_ms: Option<i64>) -> bool {
+        let seen = (view.logs.heads.values().map(|head| head.blocks).sum(), view.charter.index);
+        let has_work = seen != self.seen || complete_ms.is_some_and(|now_ms| now_ms >= self.first_due_ms);
+        let begins = has_work && view.now.time >= self.next_pass;
+        if begins {
+            (self.seen, self.first_due_ms) = (seen, i64::MAX);
+        }
+        begins
+    }
+
     /// Does a slice of a pass. `complete_ms` is given if this node may close windows: no node holds an
     /// event from before that time which this one lacks, and no other node is writing statements.
     pub fn advance(&mut self, view: &View<'_>, complete_ms: Option<i64>) -> (Vec<Billing>, Vec<Audit>) {
         let (mut records, mut audits, config) = (Vec::new(), Vec::new(), view.config);
-        if self.from.is_none() && view.now.time < self.next_pass {
+        if self.from.is_none() && !self.begin_pass(view, complete_ms) {
             return (records, audits);
         }
-        let mut left = config.slice();
+        let mut left = config.slice().div_ceil(4);
         let [mut stated, mut raised] =
             [Section::Stated, Section::Alerts].map(|section| Beside { section, reading: None });
         for (start, balance) in balances(view, &self.from.take().unwrap_or_default()) {
@@ -82,13 +96,13 @@ impl Sweep {
                 return (records, audits);
             }
             (left, self.counters) = (left - 1, self.counters + 1);
-            let is_due =
-                |now_ms: &i64| balance.end_ms().is_some_and(|end| end.saturating_add(config.grace_ms) <= *now_ms);
+            let due_ms = balance.end_ms().map_or(i64::MAX, |end_ms| end_ms.saturating_add(config.grace_ms));
+            self.first_due_ms = self.first_due_ms.min(due_ms);
             let is_new = |alert: &Alert| raised.find(view, &balance.counter, &alert.millionths.to_be_bytes()).is_none();
             records.extend(reached(view, &balance, &mut stated).into_iter().filter(is_new).map(Billing::Raised));
-            if let Some(now_ms) = complete_ms.filter(is_due) {
+            if let Some(now_ms) = complete_ms.filter(|now_ms| due_ms <= *now_ms) {
                 // Looking up earlier versions costs as much as passing many counters.
-                left = left.saturating_sub(15);
+                left = left.saturating_sub(7);
                 let statement = close(view, &balance, now_ms);
                 audits.extend(statement.as_ref().and_then(audit_of));
                 records.extend(statement.map(Billing::Statement));

@@ -35,6 +35,8 @@ pub(super) struct BilledCheck {
     totals: BTreeMap<Place, (i128, i128)>,
     /// Where the statements are still to be read from.
     from: Option<Bytes>,
+    /// Windows with a row that matches no statement. It may be a missing row under a misspelt key.
+    doubtful: BTreeSet<(String, i64)>,
 }
 
 impl BilledCheck {
@@ -44,7 +46,7 @@ impl BilledCheck {
             windows.insert((limit.clone(), window_start_ms));
             totals.entry((limit, window_start_ms, key)).or_default().1 += i128::from(used);
         }
-        BilledCheck { from: (!windows.is_empty()).then(Bytes::new), windows, totals }
+        BilledCheck { from: (!windows.is_empty()).then(Bytes::new), windows, totals, doubtful: BTreeSet::new() }
     }
 
     /// Says whether it has finished.
@@ -56,13 +58,26 @@ impl BilledCheck {
                 .filter_map(|key| Statement::from_key(&key))
                 .for_each(|s| self.add(&s));
             self.from = keys.next();
+            if self.from.is_none() {
+                let strays = self.totals.iter().filter(|(_, (stated, billed))| *stated == 0 && *billed != 0);
+                self.doubtful = strays.map(|((limit, start_ms, _), _)| (limit.clone(), *start_ms)).collect();
+            }
             return false;
         }
         let mut sieve = Sieve::new(*view);
         for (place, totals) in std::iter::from_fn(|| self.totals.pop_first()).take(view.config.slice()) {
-            if totals.0 != totals.1 {
-                compensate(view, findings, &mut sieve, place, totals);
-            }
+            let what = || format!("{} [{}] from {}", place.0, place.2, time_text(place.1));
+            let remark = match totals {
+                (stated, billed) if stated == billed => continue,
+                // The window may only be still open, so there is nothing yet to correct it to.
+                (0, _) => "has no statement",
+                (_, 0) if self.doubtful.contains(&(place.0.clone(), place.1)) => "has no row, unless one is misspelt",
+                _ => {
+                    compensate(view, findings, &mut sieve, what(), place, totals);
+                    continue;
+                }
+            };
+            findings.note(Store::Billing, format!("{} {remark}", what()), totals, None);
         }
         self.totals.is_empty()
     }
@@ -78,14 +93,16 @@ impl BilledCheck {
 
 /// The billing system is not ours to write to. The correction reaches it through the export, once for each
 /// pair of figures.
-fn compensate(view: &View<'_>, findings: &mut Findings, sieve: &mut Sieve<'_>, place: Place, totals: (i128, i128)) {
+fn compensate(
+    view: &View<'_>,
+    findings: &mut Findings,
+    sieve: &mut Sieve<'_>,
+    what: String,
+    place: Place,
+    totals: (i128, i128),
+) {
     let ((limit, start_ms, key), (stated, billed)) = (place, totals);
     let (start, amount) = (time_text(start_ms), i64::try_from(stated.saturating_sub(billed)).ok());
-    // With no statement, the window may only be still open, and there is nothing yet to correct it to.
-    let (what, amount) = match stated {
-        0 => (format!("{limit} [{key}] from {start}, which has no statement"), None),
-        _ => (format!("{limit} [{key}] from {start}"), amount),
-    };
     let is_fixing = findings.note(Store::Billing, what, totals, amount.map(|_| "a correction is in the export"));
     let Some(amount) = amount.filter(|_| is_fixing) else { return };
     let resource = view.charter.limit(&limit).map_or(limit.as_str(), |active| &active.limit.resource);

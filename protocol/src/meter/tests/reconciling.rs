@@ -74,9 +74,12 @@ fn a_billing_systems_wrong_and_missing_rows_each_get_one_correction() {
     cluster.run(70);
     let row =
         |key: i32, used| Billed { limit: "tokens".to_owned(), key: key.to_string(), window_start_ms: START_MS, used };
-    let billed: Vec<Billed> = (1..40).map(|key| row(key, 10)).chain([row(1, 2), row(99, 5)]).collect();
+    let mut billed: Vec<Billed> = (1..40).map(|key| row(key, 10)).chain([row(99, 10)]).collect();
+    let perhaps_misspelt = [(Store::Billing, 10, 0, false), (Store::Billing, 0, 10, false)];
+    assert_eq!(summary(&cluster.reconcile(1, true, &billed)), perhaps_misspelt);
+    billed[39] = row(1, 2);
     for _ in 0..2 {
-        let expected = [(Store::Billing, 10, 0, true), (Store::Billing, 10, 12, true), (Store::Billing, 0, 5, false)];
+        let expected = [(Store::Billing, 10, 0, true), (Store::Billing, 10, 12, true)];
         assert_eq!(summary(&cluster.reconcile(1, true, &billed)), expected);
     }
     let (events, _) = cluster.view(0).export(&mut Cursor::default(), 1_000);
