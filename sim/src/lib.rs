@@ -6,6 +6,7 @@ pub mod cli;
 pub mod compare;
 pub mod fuzz;
 pub mod garble;
+mod metering;
 mod simulation;
 pub mod world;
 

@@ -41,6 +41,9 @@ pub(super) async fn post_events(State(meter): State<Metering>, body: Body) -> Re
     };
     let bytes = read_body(body, MAX_BODY_BYTES).await?;
     meter.require_mesh()?;
+    if meter.node.charter().is_drained(meter.node.id()) {
+        return Err(Problem::unavailable("the node has been drained, and may be retired at any moment; use another"));
+    }
     let _room = meter.posted_bytes.try_acquire_many(bytes.len() as u32).map_err(|_| busy())?;
     let (is_batch, events) = if bytes.len() <= MAX_INLINE_BYTES {
         parse(&meter.node, &bytes)?

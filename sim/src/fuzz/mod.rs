@@ -29,6 +29,7 @@ pub type Builder = fn(&mut Rng, &mut Setup) -> Vec<Box<dyn Workload>>;
 pub const WORKLOADS: &[(&str, f32, Builder)] = &[
     ("rates", 1.0, |random, setup| rates(random, setup, 0.6)),
     ("changes", 0.0, |random, setup| rates(random, setup, 1.0)),
+    ("metering", 1.0, crate::metering::build),
 ];
 
 #[derive(Clone, Copy, Debug, Default)]
