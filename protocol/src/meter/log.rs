@@ -125,6 +125,10 @@ impl Logs {
         self.heads.get(&log).copied().unwrap_or_default()
     }
 
+    pub fn has_grown(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
     pub fn of_stream(&self, stream: Stream) -> impl Iterator<Item = (LogId, Head)> {
         self.heads.iter().filter(move |(log, _)| log.stream == stream).map(|(log, head)| (*log, *head))
     }

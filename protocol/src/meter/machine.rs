@@ -360,17 +360,20 @@ impl Meter {
             retention.checkpointed(&view);
         }
         let replay = self.reconciler.as_mut().and_then(Reconciler::replay);
+        // At rest the slices are short, so that a query never waits long behind one.
+        let must_keep_up = self.logs.has_grown() || !is_current || replay.is_some();
         if self.has_garbage {
             let indexes = replay.as_deref().into_iter().chain([&self.index]);
             let in_use: Vec<u64> = indexes.flat_map(Index::runs_in_use).collect();
-            self.has_garbage = erase_unused(cx.disk, &mut self.staged, &in_use, slice);
+            self.has_garbage =
+                erase_unused(cx.disk, &mut self.staged, &in_use, if must_keep_up { slice } else { slice.div_ceil(16) });
         }
         let horizon_ms = if is_current { retention.forget_ms } else { i64::MIN };
-        let mut pen = Pen { staged: &mut self.staged, next_run, horizon_ms };
-        self.has_garbage |= self.index.maintain(cx.disk, &mut pen, slice, save);
+        let mut pen = Pen { staged: &mut self.staged, next_run, horizon_ms, slice, must_keep_up };
+        self.has_garbage |= self.index.maintain(cx.disk, &mut pen, save);
         if let Some(replay) = replay {
             let save = replay.unsaved_bytes() >= self.config.buffer_bytes;
-            self.has_garbage |= replay.maintain(cx.disk, &mut Pen { horizon_ms: i64::MIN, ..pen }, slice, save);
+            self.has_garbage |= replay.maintain(cx.disk, &mut Pen { horizon_ms: i64::MIN, ..pen }, save);
         }
         self.is_busy |= self.has_garbage;
         *checkpoint = self.index.checkpoint();

@@ -71,8 +71,8 @@ impl Index {
     }
 
     /// Ends a step with a slice of merging and, if `save`, a checkpoint. It says whether there was any merging.
-    pub fn maintain(&mut self, disk: &dyn Disk, pen: &mut Pen<'_>, slice: usize, save: bool) -> bool {
-        let merged = self.claims.merge(disk, pen, slice) | self.sums.merge(disk, pen, slice);
+    pub fn maintain(&mut self, disk: &dyn Disk, pen: &mut Pen<'_>, save: bool) -> bool {
+        let merged = self.claims.merge(disk, pen) | self.sums.merge(disk, pen);
         if save {
             self.claims.flush(pen);
             self.sums.flush(pen);

@@ -66,6 +66,10 @@ pub(super) struct Pen<'a> {
     pub staged: &'a mut Staged,
     pub next_run: &'a mut u64,
     pub horizon_ms: i64,
+    /// Entries that one call merges.
+    pub slice: usize,
+    /// Whether entries are pouring in, so that merging must take larger slices when it is behind.
+    pub must_keep_up: bool,
 }
 
 impl<V: Cell> Table<V> {
@@ -117,15 +121,15 @@ impl<V: Cell> Table<V> {
         self.runs.extend(output.finish(pen.staged));
     }
 
-    /// Merges at least `slice` entries, and more when behind. It says whether there was anything to do.
+    /// Merges a slice, and says whether there was anything to do.
     /// Nothing may be read until the writes are on the disk.
-    pub fn merge(&mut self, disk: &dyn Disk, pen: &mut Pen<'_>, slice: usize) -> bool {
+    pub fn merge(&mut self, disk: &dyn Disk, pen: &mut Pen<'_>) -> bool {
         self.plan_merges(pen);
         let Some((class, mut merge)) = self.merges.pop_first() else {
             self.owed = 0;
             return false;
         };
-        let slice = slice.max(self.owed / 8);
+        let slice = pen.slice.max(if pen.must_keep_up { self.owed / 8 } else { 0 });
         self.owed = self.owed.saturating_sub(slice);
         let inputs = self.runs.iter().filter(|run| merge.inputs.contains(&run.info.id));
         let mut entries = Entries::of(inputs.map(|run| Box::new(run.entries(disk, &merge.from)) as Source<'_, V>));
@@ -216,8 +220,14 @@ mod tests {
             }
             let mut staged = Staged::default();
             erase_unused(&disk, &mut staged, &table.runs_in_use().collect::<Vec<_>>(), 50);
-            let pen = &mut Pen { staged: &mut staged, next_run: &mut next_run, horizon_ms: 0 };
-            table.merge(&disk, pen, 100);
+            let pen = &mut Pen {
+                staged: &mut staged,
+                next_run: &mut next_run,
+                horizon_ms: 0,
+                slice: 100,
+                must_keep_up: true,
+            };
+            table.merge(&disk, pen);
             if round % 2 == 0 {
                 table.flush(pen);
             }
