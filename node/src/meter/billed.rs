@@ -15,7 +15,9 @@ pub(crate) fn parse_billed(text: &str, zone: &TimeZone) -> anyhow::Result<Vec<Bi
     let sheet = Sheet::parse(text, &COLUMNS)?;
     ensure!(sheet.rows.len() <= MAX_BILLED_ROWS, "it has more than {MAX_BILLED_ROWS} rows; split it by window");
     let columns = COLUMNS.map(|name| sheet.column(name));
-    let is_total = |[limit, key, start, _]: &[&str; 4]| start.is_empty() && [limit, key].iter().any(|cell| cell.eq_ignore_ascii_case("total"));
+    let is_total = |[limit, key, start, _]: &[&str; 4]| {
+        start.is_empty() && [limit, key].iter().any(|cell| cell.eq_ignore_ascii_case("total"))
+    };
     (sheet.rows.iter().map(|row| (row.line, columns.map(|column| row.cell(column)))))
         .filter(|(_, cells)| !is_total(cells))
         .map(|(line, cells)| parse_row(cells, zone).with_context(|| format!("line {line}")))
@@ -25,7 +27,8 @@ pub(crate) fn parse_billed(text: &str, zone: &TimeZone) -> anyhow::Result<Vec<Bi
 /// The other ways of writing a date that cannot be misread. `01/02/2027` is not one of them.
 fn iso_date(text: &str) -> String {
     let forms = ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"];
-    let date = forms.iter().find_map(|form| jiff::civil::Date::strptime(form, text).ok().filter(|date| date.year() >= 1970));
+    let date =
+        forms.iter().find_map(|form| jiff::civil::Date::strptime(form, text).ok().filter(|date| date.year() >= 1970));
     date.map_or_else(|| text.to_owned(), |date| date.to_string())
 }
 

@@ -3,7 +3,6 @@
 use std::sync::mpsc;
 
 use fastrand::Rng;
-use quotamesh_protocol::charter::Charter;
 use quotamesh_protocol::limit::Quantity;
 use quotamesh_protocol::meter::parse_cloudevents;
 use quotamesh_protocol::request::{Charge, Decision, Invalid, Request};
@@ -152,14 +151,10 @@ impl Clients {
     fn finish_reservation(&mut self, world: &mut World) {
         let Ok((id, line, node)) = self.reservations.1.try_recv() else { return };
         let (line, now) = (self.tally.lines[line].clone(), world.now(node));
-        // A budget that has been reset no longer has the counter, and a draining node hands its reservations on.
-        let is_as_it_was = |charter: &Charter| {
-            charter.limits.contains_key(&line.counter.0)
-                && charter.members.get(&id.node).is_some_and(|member| !member.draining)
-        };
-        let Some(limiter) = world.hosts[node].limiter().filter(|limiter| is_as_it_was(&limiter.charter())) else {
-            return;
-        };
+        // A budget that has been reset no longer has the counter.
+        let limiter =
+            world.hosts[node].limiter().filter(|limiter| limiter.charter().limits.contains_key(&line.counter.0));
+        let Some(limiter) = limiter.filter(|_| !is_draining(world, node)) else { return };
         if self.random.chance(0.25) {
             limiter.act(now, id, Action::Cancel, Box::new(drop));
         } else {
@@ -208,7 +203,7 @@ impl Clients {
         let window = limiter.holding(now, line.counter.0, &line.counter.2).and_then(|holding| holding.window);
         let differs =
             |other: &Line| Some(other.deed) == deed && (&other.counter, other.end_ms) != (&line.counter, line.end_ms);
-        if window != Some(line.counter.1) || self.tally.lines.iter().any(differs) {
+        if window != Some(line.counter.1) || is_draining(world, node) || self.tally.lines.iter().any(differs) {
             return;
         }
         // A node may forget a request whose window has passed, so each node is asked at most once.
@@ -245,4 +240,9 @@ fn line_of(world: &World, node: usize, deed: usize, tenant: &str, time_ms: i64) 
     let window = calendar.window_at(time_ms);
     let counter = (active.id, window.number, key);
     Some(Line { deed, counter, end_ms: window.end_ms, is_charged: false, adds_up: false, attempts: Vec::new() })
+}
+
+/// Its heir decides for it, in a window and at a node that its client cannot know.
+fn is_draining(world: &World, node: usize) -> bool {
+    world.log.charter().members.get(&world.hosts[node].id).is_none_or(|member| member.draining)
 }

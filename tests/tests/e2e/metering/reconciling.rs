@@ -89,7 +89,6 @@ async fn wrong_aggregates_statements_and_bills_are_found_and_fixed_without_rewri
 }
 
 #[tokio::test]
-#[ignore = "needs the ledger to record events"]
 async fn a_ledger_that_lost_a_charge_is_fixed_by_an_audited_adjustment() {
     let cluster = Cluster::one("[[limit]]\nname = 'tokens'\nresource = 'tokens'\nbudget = '100/year'").await;
     let (node, check) = (&cluster[0], |amount: u64| json!({"resource": "tokens", "amount": amount}));

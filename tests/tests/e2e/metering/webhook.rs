@@ -38,7 +38,6 @@ async fn answer(receiver: Arc<Mutex<Receiver>>, stream: TcpStream) -> std::io::R
 }
 
 #[tokio::test]
-#[ignore = "needs the ledger to record events"]
 async fn a_receiver_that_is_down_hangs_or_fails_loses_no_alert_and_holds_up_no_check() {
     let (port, receiver) = (Port::tcp(), Arc::new(Mutex::new(Receiver::default())));
     let limits = BUDGET.replace("/day", "/year");
