@@ -35,3 +35,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
         Err(error) => Err(DecodeError(error.to_string())),
     }
 }
+
+/// Refuses a stored counter that no run could have reached, so that adding to it never overflows.
+pub(crate) fn plausible(count: u64, what: &str) -> Result<u64, DecodeError> {
+    if count <= u64::MAX / 2 { Ok(count) } else { Err(DecodeError(format!("{what} is {count}, which is impossible"))) }
+}

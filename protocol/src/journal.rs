@@ -70,7 +70,7 @@ impl Queue {
 
 impl Journal {
     pub fn open(disk: &dyn Disk, wake_writer: Wake) -> Result<Journal, DecodeError> {
-        let taken = disk.read(&Space::Journal.key(&[]))?.unwrap_or(0);
+        let taken = codec::plausible(disk.read(&Space::Journal.key(&[]))?.unwrap_or(0), "the count of writes")?;
         Ok(Journal { queue: Mutex::new(Queue { taken, ..Queue::default() }), durable: taken.into(), wake_writer })
     }
 

@@ -54,7 +54,7 @@ impl Scale {
 pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
     let mut plans = vec![Plan::default(); market.parties.len()];
     let claimants = rank_claimants(&market.parties);
-    let weights = weights(&market.parties);
+    let weights = weights(market);
     let (floors, left) = meet_claims(market, &claimants, &mut plans);
     if just_given {
         return plans;
@@ -75,11 +75,16 @@ fn rank_claimants(parties: &[Party]) -> Vec<(usize, f64)> {
     claims.into_iter().map(|(place, _, claim)| (place, claim.tokens)).collect()
 }
 
-fn weights(parties: &[Party]) -> Vec<f64> {
-    let own: f64 = parties.iter().map(|party| party.own).sum::<f64>().max(f64::MIN_POSITIVE);
+fn weights(market: &Market) -> Vec<f64> {
+    let parties = &market.parties;
+    // A node that is drained, or still joining, needs room like any other to use the rate that it borrows.
+    let is_guest = |party: &Party| party.own == 0.0 && party.demand > 0.0 && !market.scale.is_stock;
+    let standing = |party: &Party| if is_guest(party) { 1.0 / parties.len() as f64 } else { party.own };
+    let own: f64 = parties.iter().map(standing).sum::<f64>().max(f64::MIN_POSITIVE);
     let demand: f64 = parties.iter().map(|party| party.demand).sum();
     let weight = |party: &Party| {
-        if demand > 0.0 { RESERVE * party.own / own + (1.0 - RESERVE) * party.demand / demand } else { party.own / own }
+        let by_share = standing(party) / own;
+        if demand > 0.0 { RESERVE * by_share + (1.0 - RESERVE) * party.demand / demand } else { by_share }
     };
     parties.iter().map(weight).collect()
 }

@@ -11,7 +11,7 @@ use super::message::{Cargo, Transfer};
 use super::peer::Sighting;
 use super::sessions::session_span;
 use super::{Mesh, Output, Phase};
-use crate::codec::DecodeError;
+use crate::codec::{DecodeError, plausible};
 use crate::disk::{Disk, Space};
 use crate::limiter::reshape::Void;
 use crate::limiter::stored::erase_orphans;
@@ -95,13 +95,14 @@ impl Mesh {
     /// Reads everything back. Nothing is served or sent until the start of this run is on disk.
     pub(super) fn recover(&mut self, disk: &dyn Disk, now: Now) -> Result<(), DecodeError> {
         self.record = disk.read(&Space::Holder.key(&[]))?.unwrap_or_default();
-        self.record.incarnation += 1;
+        self.record.incarnation = plausible(self.record.incarnation, "the count of starts")? + 1;
         let last_run = std::mem::replace(&mut self.record.last_run, Ending::Crash);
         self.limiter.desk.lock().load(disk, self.id, self.record.incarnation, now)?;
         self.meet_peers();
         for peer in self.peers.values_mut() {
             let (first, received) = disk.read(&lane_key(peer.id))?.unwrap_or_default();
-            peer.ledger = Lane::resuming(first, received);
+            peer.ledger =
+                Lane::resuming(plausible(first, "a transfer's number")?, plausible(received, "a transfer's number")?);
             disk.read_each(&transfer_key(peer.id, &[]), |_, transfer| peer.ledger.unacknowledged.push_back(transfer))?;
         }
         for (&id, _) in

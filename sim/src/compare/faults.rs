@@ -123,3 +123,15 @@ impl Fault {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drained_node_that_still_gets_requests_wastes_almost_nothing() {
+        let drain = FAULTS.into_iter().find(|fault| fault.name.ends_with("drained")).unwrap();
+        let cost = drain.measure(OnPartition::Keep).unwrap();
+        assert!(cost.admitted > 0.95 && cost.wasted < Span::from_secs(3), "{} {:?}", cost.admitted, cost.wasted);
+    }
+}

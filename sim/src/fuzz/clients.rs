@@ -70,7 +70,7 @@ impl Clients {
         if self.random.chance(self.whim) {
             return self.offer(world, node, &active, &key);
         }
-        let burst = active.quantity_for(&key).size();
+        let burst = active.quantity_for(&key).size().max(1);
         let mut ask = Ask::new(&active.limit.resource, tenant, self.random.u64(1..=burst));
         match self.random.u8(..10) {
             0..3 => return self.empty(world, node, &active, tenant, &key),

@@ -66,12 +66,12 @@ fn some_setup(random: &mut Rng) -> Setup {
     let founders = match random.u8(..100) {
         0..6 => 1,
         6..16 => 2,
-        16..80 => 3,
-        80..90 => 4,
-        90..97 => 5,
+        16..86 => 3,
+        86..94 => 4,
+        94..98 => 5,
         _ => random.usize(6..=9),
     };
-    let spares = random.pick(&[0, 0, 0, 1, 1, 2]).min(9 - founders);
+    let spares = random.pick(&[0, 0, 0, 0, 0, 1, 1, 2]).min(9 - founders);
     let mut setup = Setup::new(founders, spares, Vec::new());
     let farthest = Span::from_millis(random.pick(&[2, 60, 200, 200, 400]));
     for from in 0..founders + spares {
