@@ -38,6 +38,8 @@ const PROPOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const PROPOSE_RETRY: Duration = Duration::from_millis(100);
 /// A snapshot costs nothing to take, so the log is kept to between one and two times this.
 const ENTRIES_KEPT: u64 = 128;
+/// The leader that a restored mesh is taken to have had before its first election.
+const NOBODY: u64 = 0;
 
 openraft::declare_raft_types!(
     pub Types:
@@ -184,7 +186,6 @@ impl Consensus {
     /// Begins a new log that carries on from `charter`, as if an earlier leader had sent it as a snapshot.
     /// It does nothing if one has begun.
     pub async fn found_from(&self, charter: Charter, founders: &[Identity]) -> anyhow::Result<()> {
-        const NOBODY: u64 = 0;
         if self.raft.with_raft_state(|state| state.local_committed().is_some()).await? {
             return Ok(());
         }
@@ -221,7 +222,8 @@ impl Consensus {
         loop {
             let seen = {
                 let metrics = metrics.borrow_watched();
-                Leadership { leader: metrics.current_leader.map(NodeId), epoch: metrics.vote.leader_id.term }
+                let leader = metrics.current_leader.filter(|leader| *leader != NOBODY).map(NodeId);
+                Leadership { leader, epoch: metrics.vote.leader_id.term }
             };
             if seen != self.leadership() {
                 self.driver.tell(move |mesh, now| mesh.handle_leader(now, seen.leader, seen.epoch));

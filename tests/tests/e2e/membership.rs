@@ -175,3 +175,21 @@ async fn a_mesh_of_two_can_drain_and_retire_its_leader() {
     assert_eq!(members["members"][0]["share"], 1.0);
     assert_eq!(spend_all(staying).await, 800, "a drain loses nothing and makes nothing");
 }
+
+#[tokio::test]
+async fn a_drained_nodes_reservations_outlive_it() {
+    let cluster = Cluster::three("[[limit]]\nname = 'jobs'\nresource = 'jobs'\nconcurrent = 3\nmax_wait = '5s'").await;
+    let jobs =
+        |id: &str, amount: u64| json!({"resource": "jobs", "amount": amount, "request_id": id, "ttl_ms": 600_000});
+    let held = cluster[2].http.post("/v1/reservations", &jobs("first", 1)).await.expect(201);
+    cluster[0].cli(&["member", "drain", "ap"]).await.ok();
+    cluster[0].cli(&["member", "retire", "ap"]).await.ok();
+    cluster[2].exited().await;
+    cluster.settled(2).await;
+
+    let reserve_all = async || cluster[0].http.post("/v1/reservations", &jobs("second", 3)).await.status;
+    assert_eq!(reserve_all().await, 429, "the first job still holds its place");
+    let commit = format!("/v1/reservations/{}/commit", held["id"].as_str().unwrap());
+    cluster[1].http.post(&commit, &json!({})).await.expect(200);
+    until("its place is free", async || reserve_all().await == 201).await;
+}
