@@ -81,7 +81,7 @@ pub(crate) fn fraction(parts: Parts) -> f64 {
 
 /// A member's name, or the id of a node that is none.
 pub(crate) fn name_of(charter: &Charter, node: NodeId) -> String {
-    charter.members.get(&node).map_or_else(|| node.to_string(), |member| member.identity.name.clone())
+    charter.name_of(node)
 }
 
 fn state_of(charter: &Charter, member: &Member, reachable: bool) -> MemberState {

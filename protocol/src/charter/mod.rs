@@ -28,6 +28,8 @@ pub struct Charter {
     pub members: BTreeMap<NodeId, Member>,
     /// Retired ids, which never come back.
     pub fenced: BTreeSet<NodeId>,
+    /// What retired members were called, since their usage and audit records outlive them.
+    former_names: BTreeMap<NodeId, String>,
     pub handovers: BTreeMap<u64, Handover>,
     pub covers: Vec<Cover>,
     /// The catalog's version, which requests see as `config_version`.
@@ -102,6 +104,12 @@ impl Charter {
     /// The members that have not been retired.
     pub fn present(&self) -> impl Iterator<Item = &Member> {
         self.members.values().filter(|member| !matches!(member.standing, Standing::Retired { .. }))
+    }
+
+    /// The name of a member, present or retired; the id of any other node.
+    pub fn name_of(&self, node: NodeId) -> String {
+        let name = self.members.get(&node).map(|member| &member.identity.name).or(self.former_names.get(&node));
+        name.map_or_else(|| node.to_string(), String::clone)
     }
 
     /// The live limit of that name.

@@ -103,6 +103,7 @@ impl Charter {
         self.require_another(node)?;
         self.member_mut(node)?.standing = Standing::Retired { since: self.index, wall_ms };
         self.fenced.insert(node);
+        self.former_names.insert(node, self.name_of(node));
         // Its loans of cover may still be alive, until their borrowers settle this entry.
         for member in self.members.values_mut() {
             if let Standing::Returning { since } = &mut member.standing {

@@ -52,7 +52,7 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn name_of(&self, node: crate::NodeId) -> String {
-        self.charter.members.get(&node).map_or_else(|| node.to_string(), |member| member.identity.name.clone())
+        self.charter.name_of(node)
     }
 
     pub(super) fn sums(&self, prefix: &Path, from: &[u8]) -> Sums<'a> {
