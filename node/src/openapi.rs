@@ -58,28 +58,51 @@ fn document(port: Port) -> Value {
     document["components"]["securitySchemes"] = json!({"token": {"type": "http", "scheme": "bearer"}});
     // A node without `--tokens-file` needs none.
     document["security"] = json!([{"token": []}, {}]);
-    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+    let mut paths = document["paths"].take();
+    for (path, item) in paths.as_object_mut().into_iter().flatten() {
         for (method, operation) in item.as_object_mut().into_iter().flatten() {
-            complete(operation, method, path);
+            complete(operation, method, path, &document);
         }
     }
+    document["paths"] = paths;
+    mark_unsigned(&mut document);
     document
 }
 
 /// Adds what all operations share, and replaces the names that were taken from Rust's functions and modules.
-fn complete(operation: &mut Value, method: &str, path: &str) {
+fn complete(operation: &mut Value, method: &str, path: &str, document: &Value) {
     let words: Vec<&str> =
         path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !["", "v1"].contains(word)).collect();
     operation["operationId"] = json!(format!("{method}_{}", words.join("_")));
     operation["tags"] = json!(words.iter().take(1).collect::<Vec<_>>());
     let content = json!({PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}});
-    for (status, description) in
-        [("4XX", "The request was not carried out"), ("503", "A node that is needed is out of reach")]
+    let problem = |description| json!({"description": description, "content": content});
+    operation["responses"]["4XX"] = problem("The request was not carried out");
+    if matches!(words.first(), Some(&"check" | &"auth")) {
+        return;
+    }
+    if operation["responses"].get("503").is_none() {
+        operation["responses"]["503"] = problem("A node that is needed is out of reach");
+    }
+    // An empty body is read as `{}`.
+    let reference = operation.pointer("/requestBody/content/application~1json/schema/$ref").and_then(Value::as_str);
+    let schema = reference.and_then(|reference| document.pointer(reference.strip_prefix('#')?));
+    if schema.is_some_and(|schema| schema["type"] == "object" && schema.get("required").is_none()) {
+        operation["requestBody"]["required"] = json!(false);
+    }
+}
+
+/// utoipa describes a `u64` as a signed integer with a minimum, which leaves out half of what is accepted.
+fn mark_unsigned(value: &mut Value) {
+    if let Some(format @ ("int32" | "int64")) = value["format"].as_str()
+        && value["minimum"] == 0
     {
-        let is_check = matches!(words.first(), Some(&"check" | &"auth"));
-        if status == "4XX" || !is_check {
-            operation["responses"][status] = json!({"description": description, "content": content});
-        }
+        value["format"] = json!(format!("u{format}"));
+    }
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(mark_unsigned),
+        Value::Array(items) => items.iter_mut().for_each(mark_unsigned),
+        _ => {}
     }
 }
 

@@ -116,7 +116,6 @@ async fn a_descriptors_own_amount_wins_and_looking_or_refunding_changes_nothing(
 }
 
 #[tokio::test]
-#[ignore = "the limiter does not honour charge_refused yet"]
 async fn a_cost_reported_after_the_response_is_charged_even_past_the_limit() {
     let node = Fixture::start(LIMITS).await;
     assert_eq!(ask(&node, 0, &[costing(70, "key=k")]).await.0, Allowed);

@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod benchmark;
 mod changing_limits;
+mod clients;
 mod commands;
 mod founding;
 mod membership;

@@ -181,7 +181,6 @@ async fn caddy_limits_each_address() {
 }
 
 #[tokio::test]
-#[ignore = "the limiter does not honour charge_refused yet"]
 async fn envoy_charges_a_cost_after_the_response() {
     let Some(_) = program("envoy") else { return };
     let cluster = mesh(&example_text("proxies/limits.toml"), false).await;

@@ -17,6 +17,7 @@ use quotamesh_protocol::limit::{
 };
 use quotamesh_protocol::request::MAX_LABELS;
 use serde::Serialize;
+use serde_saphyr::UserMessageFormatter;
 use yaml::{Domain, Rule};
 
 use super::descriptors::{self, KEYS_LABEL};
@@ -44,7 +45,9 @@ pub(crate) struct Imported {
 pub(crate) fn import(files: &[(String, String)], windows: Windows) -> anyhow::Result<Imported> {
     let mut domains: BTreeMap<String, Vec<Rule>> = BTreeMap::new();
     for (name, text) in files {
-        let file: Domain = serde_saphyr::from_str(text).map_err(|error| anyhow!("{name}: {error}"))?;
+        let file: Domain = serde_saphyr::from_str(text).map_err(|error| {
+            anyhow!("{name}: {}", error.without_snippet().render_with_formatter(&UserMessageFormatter))
+        })?;
         ensure!(!file.domain.is_empty(), "{name}: the domain is empty");
         domains.entry(file.domain).or_default().extend(file.descriptors);
     }

@@ -50,6 +50,17 @@ fn only_the_rule_that_the_last_entry_reaches_applies() {
 }
 
 #[test]
+fn values_are_read_as_written_and_files_of_one_domain_are_merged() {
+    let file = |value| format!("domain: d\ndescriptors:\n- key: k\n  value: {value}\n  descriptors:\n  {}", hourly(1));
+    let values = ["no", "007", "1.50", "true"];
+    let imported = import(&values.map(|value| (String::new(), file(value))), Windows::Budgets).unwrap();
+    let limits = LimitsFile::parse(&imported.limits_file).unwrap().limits;
+    for value in values {
+        assert_eq!(counters(&limits, &format!("k={value}")), ["1 for "]);
+    }
+}
+
+#[test]
 fn there_is_no_backtracking() {
     let limits = limits(&format!("[{{key: a, value: x}}, {{key: a, descriptors: [{{key: b, {}}}]}}]", hourly(1)));
     assert_eq!(counters(&limits, "a=y b=1"), ["1 for y,1"]);

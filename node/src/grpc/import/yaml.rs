@@ -3,13 +3,13 @@
 use anyhow::bail;
 use quotamesh_protocol::Span;
 use quotamesh_protocol::limit::Period;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Domain {
     pub domain: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "list_or_nothing")]
     pub descriptors: Vec<Rule>,
 }
 
@@ -19,7 +19,7 @@ pub(super) struct Rule {
     pub key: String,
     value: Option<String>,
     pub rate_limit: Option<RateLimit>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "list_or_nothing")]
     pub descriptors: Vec<Rule>,
     #[serde(default)]
     pub shadow_mode: bool,
@@ -44,7 +44,7 @@ pub(super) struct RateLimit {
     unlimited: bool,
     #[expect(dead_code, reason = "only `replaces` refers to it")]
     name: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "list_or_nothing")]
     pub replaces: Vec<Replaced>,
 }
 
@@ -52,6 +52,11 @@ pub(super) struct RateLimit {
 #[serde(deny_unknown_fields)]
 pub(super) struct Replaced {
     pub name: String,
+}
+
+/// A key whose items have all been deleted or commented out is null, which envoyproxy/ratelimit accepts.
+fn list_or_nothing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 impl Rule {
