@@ -43,9 +43,9 @@ impl Mesh {
             return self.give_units(slot, terms, to, wish.tokens).into_iter().collect();
         }
         let leased = terms.needs_lease();
-        let may_lend = !self.recalling[usize::from(leased)]
-            && !(self.flags.leaving || peer.flags.leaving || peer.loans.is_backlogged() || self.share.frozen)
-            && (!leased || self.limiter.has_lease(slot.updated));
+        let is_held_back = self.recalling[usize::from(leased)] || self.share.frozen || peer.loans.is_backlogged();
+        let lacks_lease = leased && !self.limiter.has_lease(slot.updated);
+        let may_lend = !(is_held_back || lacks_lease || self.flags.leaving || peer.flags.leaving);
         let own = peer.end(true, leased).open_session().filter(|_| may_lend);
         let borrowed = slot.loans().iter().map(|loan| &loan.session).filter(|session| !session.lending);
         let (returns, others): (Vec<_>, Vec<_>) = borrowed.partition(|session| session.peer == to);

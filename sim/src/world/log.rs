@@ -294,12 +294,14 @@ impl World {
                         self.tell(node, delay, Input::News(news));
                     }
                 }
-                None if belief.0.is_some() && !self.log.conduct.stubborn && self.random.u8(..8) == 0 => {
-                    // A leader steps down only for a later epoch, and never resumes the one that it left.
-                    if belief.0 != Some(node) || belief.1 < epoch {
-                        self.hosts[node].follower.sent = (0, 0);
-                        self.tell(node, Span::ZERO, Input::News(News::Leader(None, epoch)));
-                    }
+                // A leader steps down only for a later epoch, and never resumes the one that it left.
+                None if belief.0.is_some()
+                    && !self.log.conduct.stubborn
+                    && self.random.u8(..8) == 0
+                    && (belief.0 != Some(node) || belief.1 < epoch) =>
+                {
+                    self.hosts[node].follower.sent = (0, 0);
+                    self.tell(node, Span::ZERO, Input::News(News::Leader(None, epoch)));
                 }
                 _ => {}
             }
