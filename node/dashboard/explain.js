@@ -75,6 +75,16 @@ function verdictRow({ node, outcome, verdict }, limits) {
   return html("li", { "data-node": node }, swatch(colourOf(node), node), badge(tone, word), html("span", {}, verdict));
 }
 
+/** What a node has borrowed from each peer, less what it has lent to it. @param {Held} held */
+function netLoans({ loans }) {
+  const signed = (/** @type {Held["loans"][0]} */ { direction, rate }) => (direction === "lent" ? -rate : rate);
+  const described = [...new Set(loans.map(({ peer }) => peer))].sort().flatMap((peer) => {
+    const net = sum(loans.filter((loan) => loan.peer === peer).map(signed));
+    return net === 0 ? [] : `${number(Math.abs(net))}/s ${net < 0 ? "to" : "from"} ${peer}`;
+  });
+  return described.join(", ") || "none";
+}
+
 /** @param {Matched} limit @param {number} rate @param {string[]} names every member, answering or not */
 function rateShares(limit, rate, names) {
   const held = names.map((name) => limit.nodes.find(({ node }) => node === name)?.rate ?? 0);
@@ -85,12 +95,10 @@ function rateShares(limit, rate, names) {
     held.map((value) => value * scale),
   );
   shares.set(limit.name, points);
-  const loans = (/** @type {Held} */ { loans }) =>
-    loans.map((loan) => `${number(loan.rate)}/s ${loan.direction === "lent" ? "to" : "from"} ${loan.peer}`).join(", ");
   const row = (/** @type {Held} */ node) => [
     swatch(colourOf(node.node), node.node),
     ...[node.rate, node.burst, node.balance].map(number),
-    loans(node) || "none",
+    netLoans(node),
   ];
   const whole = { value: rate, label: `who holds the ${number(rate)}/s` };
   return [

@@ -41,7 +41,7 @@ function limitRow({ nodes }, limit) {
   return [
     stacked(
       html("span", {}, name, limit.pending && badge("warn", "pending")),
-      limit.quantity + (limit.per.length > 0 ? ` per ${listed(limit.per)}` : ""),
+      limit.quantity + (limit.per.length > 0 ? `, for each ${listed(limit.per)}` : ""),
     ),
     allowed === undefined ? "…" : number(allowed),
     refused === undefined ? "…" : html("span", { class: refused > 0 && "alarming" }, number(refused)),

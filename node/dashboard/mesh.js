@@ -64,6 +64,12 @@ function map(overview) {
   return svg("svg", frame, ...links, ...dots);
 }
 
+/** @param {import("./api.js").Member} member */
+function way({ via, round_trip_ms }) {
+  if (via) return `via ${via}`;
+  return round_trip_ms === null ? "down" : `${number(round_trip_ms)} ms`;
+}
+
 /** @param {Overview} overview */
 function members(overview) {
   const { mesh, nodes } = overview;
@@ -76,7 +82,7 @@ function members(overview) {
       member.name === mesh.leader && badge("plain", "leader"),
     ),
     percent(member.share) + (member.cover > 0 ? ` + ${percent(member.cover)}` : ""),
-    member.via ? `via ${member.via}` : member.round_trip_ms === null ? "–" : `${number(member.round_trip_ms)} ms`,
+    member.name === mesh.node ? "this node" : way(member),
   ];
   show(
     "mesh",

@@ -5,6 +5,7 @@
 pub mod bench;
 mod binary;
 pub mod chaos;
+mod browser;
 mod child;
 mod client;
 mod cluster;
@@ -22,6 +23,7 @@ mod tool;
 mod wait;
 
 pub use binary::{Printed, binary, quotamesh};
+pub use browser::Browser;
 pub use child::Child;
 pub use client::{Client, Reply};
 pub use cluster::{Cluster, Plan, SECRET};

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::client::Admin;
 use super::inspect::{loans_text, parse_label};
 use super::output::{cell, line, table};
-use crate::inspect::explain::{Explanation, Held, LABEL_PREFIX, Matched, Refused};
+use crate::inspect::explain::{Explanation, Held, LABEL_PREFIX, Matched, NodeVerdict, Refused};
 use crate::inspect::verdict::{number, span};
 
 #[derive(Args)]
@@ -29,7 +29,10 @@ impl Explain {
         self.admin.show(&self.admin.get(&["debug", "explain"], &query).await?, |explanation: &Explanation| {
             line(&explanation.verdict)?;
             line("")?;
-            explanation.nodes.iter().try_for_each(|node| line(format!("{}: {}", node.node, node.verdict)))?;
+            for NodeVerdict { node, outcome, reason, verdict, .. } in &explanation.nodes {
+                let reason = reason.map(|reason| format!(", {}", reason.as_str())).unwrap_or_default();
+                line(format!("{node} ({}{reason}): {verdict}", cell(&json!(outcome))))?;
+            }
             explanation.limits.iter().try_for_each(print_limit)?;
             if !explanation.skipped.is_empty() {
                 line("")?;

@@ -11,6 +11,8 @@ use crate::{Charge, Request};
 pub const LIMIT: &str = "tenant-api";
 pub const TENANT: &str = "acme";
 const TICK: Duration = Duration::from_millis(20);
+/// Of a longer stall, the requests are dropped rather than sent in one lump.
+const MAX_CATCH_UP: Duration = Duration::from_millis(100);
 const MOVE_EVERY: Duration = Duration::from_secs(10);
 /// Of every ten requests, one goes to each of the two quiet regions.
 const ROUND: u64 = 10;
@@ -56,7 +58,7 @@ impl Demo {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         let (mut owed, mut sent, mut moved) = (0.0, 0, Instant::now());
-        let (began, mut next_sample) = (moved, moved);
+        let (began, mut next_sample, mut last_tick) = (moved, moved, moved);
         self.spend_budgets();
         loop {
             ticks.tick().await;
@@ -74,7 +76,8 @@ impl Demo {
                 traffic.busy = (traffic.busy + usize::from(traffic.roams)) % REGIONS.len();
             }
             let traffic = self.traffic();
-            owed += f64::from(traffic.per_second) * TICK.as_secs_f64();
+            let since = std::mem::replace(&mut last_tick, Instant::now()).elapsed();
+            owed += f64::from(traffic.per_second) * since.min(MAX_CATCH_UP).as_secs_f64();
             while owed >= 1.0 {
                 let away = Some((sent % ROUND) as usize).filter(|away| *away < REGIONS.len()).unwrap_or(0);
                 self.send_one((traffic.busy + away) % REGIONS.len());

@@ -1,7 +1,5 @@
 //! An explanation's plain words.
 
-use std::time::Duration;
-
 use quotamesh_protocol::charter::{ActiveLimit, Charter, Member, Mode};
 use quotamesh_protocol::limit::Kind;
 use quotamesh_protocol::request::Refusal;
@@ -48,12 +46,14 @@ pub(crate) fn number(value: f64) -> String {
     (((value * scale + 1e-6).floor() / scale) + 0.0).to_string()
 }
 
+/// Rounded up, since it is often a time to wait.
 pub(crate) fn span(ms: u64) -> String {
-    let rounded = if ms < 1_000 { Duration::from_millis(ms) } else { Duration::from_secs(ms.div_ceil(1_000)) };
-    format!("{:#}", jiff::SignedDuration::try_from(rounded).unwrap_or(jiff::SignedDuration::MAX))
+    let units = [("days", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000)];
+    let (unit, length) = units.into_iter().find(|(_, length)| ms >= 2 * length).unwrap_or(("ms", 1));
+    format!("{} {unit}", ms.div_ceil(length))
 }
 
-impl Finding<'_> {
+impl<'a> Finding<'a> {
     fn subject(&self) -> String {
         match self.active.limit.per.is_empty() {
             true => self.matched.name.clone(),
@@ -69,17 +69,10 @@ impl Finding<'_> {
     }
 
     fn holding(&self) -> String {
-        let share = &self.held.share;
+        let (share, balance) = (&self.held.share, number(self.held.share.balance));
         match self.matched.rate {
-            Some(whole) => {
-                format!(
-                    "{} tokens, and {} of the key's {} a second",
-                    number(share.balance),
-                    number(share.rate),
-                    number(whole)
-                )
-            }
-            None => format!("{} free units of the key's {}", number(share.balance), self.matched.size),
+            Some(whole) => format!("{balance} tokens and {:.0}% of the rate", 100.0 * share.rate / whole.max(1e-12)),
+            None => format!("{balance} free units"),
         }
     }
 
@@ -112,9 +105,9 @@ impl Finding<'_> {
                 listed(&away)
             ),
             Refusal::ShareUnreachable if active.limit.max_wait.0 == 0 => {
-                format!("what is left of {subject} is at other nodes, and its max_wait of 0s never waits for it.")
+                format!("What is left of {subject} is at other nodes, and its max_wait of 0s never waits for it.")
             }
-            Refusal::ShareUnreachable => format!("what is left of {subject} did not reach {node} in time."),
+            Refusal::ShareUnreachable => format!("What is left of {subject} did not reach {node} in time."),
             Refusal::OverLimit if matched.kind == Kind::Rate => {
                 format!("{subject} is at its {} across the mesh; {node} holds {}.", matched.quantity, self.holding())
             }
@@ -122,26 +115,32 @@ impl Finding<'_> {
                 "{subject} has used {used} of its {}, and what a retired node held counts as spent.",
                 matched.quantity
             ),
-            Refusal::OverLimit => format!("{subject} has used {used} of its {}.", matched.quantity),
+            Refusal::OverLimit => format!(
+                "{subject} has used {used} of its {}, so {} more does not fit.",
+                matched.quantity,
+                amount.max(1)
+            ),
         }
     }
 
     fn words(&self, amount: u64) -> String {
-        let (subject, held) = (self.subject(), self.held);
+        let (subject, held, node) = (self.subject(), self.held, &self.held.node);
         match held.reason {
             Some(reason) => {
-                let retry = held.retry_after_ms.map(|ms| format!(" Retry in {}.", span(ms))).unwrap_or_default();
-                format!("Refuses ({}): {}{retry}", reason.as_str(), self.cause(reason, amount))
+                let retry = held.retry_after_ms.map(|ms| format!(" Retry in {}.", span(ms)));
+                self.cause(reason, amount) + &retry.unwrap_or_default()
             }
-            None if held.emergency => format!("Allows, from the emergency allowance of {subject}: it has no lease."),
+            None if held.emergency => {
+                format!("{node} has no lease, and is spending the emergency allowance of {subject}.")
+            }
             None if held.outcome == Expected::Borrow => {
-                format!("Allows after borrowing: of {subject} it holds {}, and its peers have more.", self.holding())
+                format!("{node} holds only {} of {subject}, and its peers have more.", self.holding())
             }
-            None => format!("Allows: of {subject} it holds {}.", self.holding()),
+            None => format!("{node} holds {} of {subject}.", self.holding()),
         }
     }
 
-    fn latest_refusal(&self) -> Option<&Refused> {
+    fn latest_refusal(&self) -> Option<&'a Refused> {
         self.matched.recent_refusals.iter().filter(|run| run.node == self.held.node).min_by_key(|run| run.last_ms_ago)
     }
 }
@@ -175,27 +174,25 @@ impl Case<'_> {
         let Some(worst) = self.findings(node, footing).max_by_key(tightness) else {
             return match self.charter.reject_unmatched.contains(&self.asked.resource) {
                 true => {
-                    let words = "Refuses (never_fits): no limit applies, and the resource rejects such requests.";
+                    let words = "No limit applies, and the resource rejects such requests.";
                     (Expected::Refuse, Some(Refusal::NeverFits), words.to_owned())
                 }
-                false => (Expected::Allow, None, "Allows: no limit applies.".to_owned()),
+                false => (Expected::Allow, None, "No limit applies.".to_owned()),
             };
         };
-        let mut words = worst.words(amount);
-        let refused = self.findings(node, footing).filter(|finding| finding.latest_refusal().is_some());
-        if let Some(finding) = refused.min_by_key(|finding| finding.latest_refusal().map(|run| run.last_ms_ago))
-            && let Some(run) = finding.latest_refusal()
-        {
-            let times = if run.count == 1 { "once".to_owned() } else { format!("{} times", run.count) };
-            words += &format!(" It has refused this key {times}, last {} ago", span(run.last_ms_ago));
-            words += &match worst.held.reason {
-                Some(_) => ".".to_owned(),
-                None if run.last_ms_ago <= JUST_NOW_MS && run.reason != Refusal::NeverFits => {
-                    format!(" ({}): {}", run.reason.as_str(), finding.cause(run.reason, amount))
-                }
-                None => format!(" ({}, by {}).", run.reason.as_str(), run.limit),
-            };
-        }
+        let refused = self.findings(node, footing).filter_map(|finding| Some((finding.latest_refusal()?, finding)));
+        let words = match refused.min_by_key(|(run, _)| run.last_ms_ago) {
+            None => worst.words(amount),
+            Some((run, finding)) => {
+                let is_at_limit = run.last_ms_ago <= JUST_NOW_MS && run.reason != Refusal::NeverFits;
+                let why = match worst.held.reason {
+                    None if is_at_limit => finding.cause(run.reason, amount),
+                    _ => worst.words(amount),
+                };
+                let times = if run.count == 1 { "once".to_owned() } else { format!("{} times", run.count) };
+                format!("{why} It has refused this key {times} ({}), last {} ago.", run.reason.as_str(), span(run.last_ms_ago))
+            }
+        };
         (worst.held.outcome, worst.held.reason, words)
     }
 
@@ -207,7 +204,7 @@ impl Case<'_> {
             Some(listed(&limits.map(|(_, matched)| matched.name.as_str()).collect::<Vec<_>>()))
                 .filter(|names| !names.is_empty())
         };
-        let mut words = format!("Unknown: {} asked {name}, but {why}.", self.asker);
+        let mut words = format!("{} asked {name}, but {why}.", self.asker);
         if let Some(names) = named(false) {
             words += &format!(" If it is cut off, it serves only its own {percent}% of {names}, and refuses the rest.");
         }
@@ -256,6 +253,6 @@ mod tests {
     fn names_numbers_and_spans_read_as_a_person_writes_them() {
         assert_eq!([&["a"][..], &["a", "b"], &["a", "b", "c"]].map(listed), ["a", "a and b", "a, b and c"]);
         assert_eq!([0.999, 0.29, 166.666, 2_000.9, -0.0].map(number), ["0.99", "0.29", "166.6", "2000", "0"]);
-        assert_eq!([12, 1_400, 3_660_000].map(span), ["12ms", "2s", "1h 1m"]);
+        assert_eq!([1_400, 11_200, 3_660_000, 200_000_000].map(span), ["1400 ms", "12 s", "61 min", "3 days"]);
     }
 }
