@@ -19,7 +19,7 @@ groups:
         for: 5m
         labels: { severity: ticket }
         annotations:
-          summary: "{{ $labels.instance }} has no link to {{ $labels.peer }}, and cannot borrow from it."
+          summary: "{{ $labels.instance }} has no direct link to {{ $labels.peer }}."
       - alert: QuotameshDiskFilling
         expr: quotamesh_disk_available_bytes < 1e9 or predict_linear(quotamesh_disk_available_bytes[6h], 86400) < 0
         for: 15m
@@ -41,6 +41,11 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: "{{ $labels.limit }} refuses over a fifth of its requests; the dashboard names the keys."
+      - alert: QuotameshUnenforcedWhileCutOff
+        expr: increase(quotamesh_limit_waived_cut_off_total[5m]) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} is cut off from a peer, and lets requests pass {{ $labels.limit }} beyond its share."
       - alert: QuotameshNearMaxKeys
         expr: quotamesh_limit_live_keys / quotamesh_limit_max_keys > 0.9
         for: 5m

@@ -22,6 +22,7 @@ const JUST_NOW_MS = 5_000;
 const OUTCOMES = {
   allow: ["good", "allows"],
   borrow: ["good", "borrows"],
+  queue: ["warn", "queues"],
   refuse: ["bad", "refuses"],
   unknown: ["warn", "no answer"],
 };

@@ -16,7 +16,7 @@ function troubles({ mesh, nodes }) {
     const detours = activity?.mesh.members.filter((peer) => peer.via && peer.name > name) ?? [];
     return [
       activity?.recovering && `${name} is recovering from a crash, and does not refill yet.`,
-      ...detours.map((peer) => `The link between ${name} and ${peer.name} is down, so they cannot lend to each other.`),
+      ...detours.map((peer) => `The link between ${name} and ${peer.name} is down; ${peer.via} passes their messages on.`),
     ];
   });
   return [

@@ -15,6 +15,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use quotamesh_protocol::Now;
 use quotamesh_protocol::charter::Charter;
+use quotamesh_protocol::limiter::Load;
 use quotamesh_protocol::mesh::Status;
 use serde_json::json;
 
@@ -83,7 +84,7 @@ impl Sheet {
         let reachable = peers().map(|(labels, peer)| (labels, peer.reachable.into()));
         self.gauges("peer_reachable", "Whether there is a way to the peer, even through a third node", reachable);
         let linked = peers().map(|(labels, peer)| (labels, peer.round_trip_ms.is_some().into()));
-        self.gauges("peer_linked", "Whether the direct link to the peer is up, which loans need", linked);
+        self.gauges("peer_linked", "Whether the direct link to the peer is up", linked);
         let round_trips = peers().filter_map(|(labels, peer)| Some((labels, peer.round_trip_ms? / 1e3)));
         self.gauges("peer_round_trip_seconds", "The round trip of the direct link", round_trips);
     }
@@ -95,6 +96,12 @@ impl Sheet {
         self.gauge("cover_ratio", "What the node holds of stop limits for absent members", fraction(status.cover));
         self.gauge("recovering", "Whether refills are paused after a crash", status.frozen);
         self.gauge("transfers_unacknowledged", "Transfers that a peer has yet to acknowledge", transfers as f64);
+    }
+
+    fn load(&mut self, load: Load) {
+        self.gauge("waiting_requests", "Requests that wait for a loan, a turn or another node", load.waiters as f64);
+        self.gauge("reservations", "Reservations that are open or hold an allocation", load.reservations as f64);
+        self.gauge("remembered_request_ids", "Ids kept so that a repeat is charged once", load.remembered_ids as f64);
     }
 
     fn journal(&mut self, node: &Node) {
@@ -130,6 +137,10 @@ impl Sheet {
         self.counters("limit_allowed", "Requests that met the limit and were allowed", allowed);
         let refused = each().map(|(labels, _, counts)| (labels, counts.refused));
         self.counters("limit_refused", "Requests that the limit refused", refused);
+        let waived = each().map(|(labels, _, counts)| (labels, counts.waived));
+        self.counters("limit_waived", "Requests over the limit that degrade or shadow let pass", waived);
+        let blind = each().map(|(labels, _, counts)| (labels, counts.waived_cut_off));
+        self.counters("limit_waived_cut_off", "Requests let pass beyond the node's share while it was cut off", blind);
         let live = each().map(|(labels, _, counts)| (labels, counts.live_keys as f64));
         self.gauges("limit_live_keys", "Keys for which the node keeps state", live);
         let most = each().map(|(labels, active, _)| (labels, active.limit.max_keys as f64));
@@ -159,6 +170,7 @@ async fn show(State(Sources { node, editor, meter }): State<Sources>) -> Result<
         let (mut sheet, charter) = (Sheet(Registry::with_prefix("quotamesh")), node.charter());
         sheet.mesh(&MeshView::of(&node));
         sheet.share(&status, transfers, now);
+        sheet.load(node.limiter().load());
         sheet.journal(&node);
         sheet.changes(&backlog);
         sheet.gauge("usage_missing_nodes", "Members whose latest usage events are not here", missing as f64);

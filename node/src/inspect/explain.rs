@@ -6,14 +6,15 @@ use axum::extract::State;
 use jiff::Timestamp;
 use quotamesh_protocol::catalog::QuantityFields;
 use quotamesh_protocol::charter::{ActiveLimit, Member};
-use quotamesh_protocol::limit::{Kind, Limit, Pattern, Quantity, Selector};
-use quotamesh_protocol::limiter::{Outlook, Prospect, RecentRefusal};
+use quotamesh_protocol::limit::{Kind, Limit, Over, Pattern, Quantity, Selector};
+use quotamesh_protocol::limiter::{Forecast, Outlook, RecentRefusal};
 use quotamesh_protocol::request::{Charge, Invalid, Refusal, Request};
 use quotamesh_protocol::{Key, Now};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::ledger::{Share, on_the_wall};
+use super::mesh::name_of;
 use super::survey::{Footing, Question, ask_all, silent};
 use super::verdict;
 use crate::Node;
@@ -68,6 +69,8 @@ pub enum Expected {
     Allow,
     /// It would wait for a peer to make up what it lacks.
     Borrow,
+    /// It would wait its turn, under `over = "queue"`, and be refused if that takes longer than `max_wait`.
+    Queue,
     Refuse,
     /// The node did not answer.
     Unknown,
@@ -113,6 +116,9 @@ pub struct Held {
     pub retry_after_ms: Option<u64>,
     /// It would be allowed from the emergency allowance.
     pub emergency: bool,
+    /// The refusal that `over = "degrade"` or `"shadow"` would set aside.
+    #[schema(value_type = Option<String>)]
+    pub waived: Option<Refusal>,
 }
 
 /// A run of refusals of one key at one node, with no pause of over a minute.
@@ -141,6 +147,8 @@ pub struct Skipped {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     pub footing: Footing,
+    /// The node that would decide a request made here; none if the limits' home has no member.
+    pub decider: Option<String>,
     pub held: Vec<Held>,
     pub refusals: Vec<Refused>,
 }
@@ -171,7 +179,7 @@ impl Asked {
         self.labels.get(name).map(String::as_str)
     }
 
-    fn foresee(&self, node: &Node, now: Now) -> Result<Vec<Prospect>, Invalid> {
+    fn foresee(&self, node: &Node, now: Now) -> Result<Forecast, Invalid> {
         let labels: Vec<_> = self.labels.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
         let charges = [Charge { resource: &self.resource, labels: &labels, amount: self.amount }];
         node.limiter().foresee(now, &Request { charges: &charges, ..Request::default() })
@@ -236,10 +244,12 @@ impl Refused {
 
 impl Report {
     pub(super) async fn of(node: &Node, asked: &Asked) -> Result<Report, Problem> {
-        let mut report = Report { footing: Footing::of(node).await?, held: Vec::new(), refusals: Vec::new() };
-        let (charter, now) = (node.charter(), node.now());
+        let (footing, charter, now) = (Footing::of(node).await?, node.charter(), node.now());
+        let Forecast { decider, prospects } = asked.foresee(node, now)?;
+        let decider = decider.map(|id| name_of(&charter, id));
+        let mut report = Report { footing, decider, held: Vec::new(), refusals: Vec::new() };
         let lease = report.footing.grant.as_ref().map(|grant| grant.lease.clone());
-        for prospect in asked.foresee(node, now)? {
+        for prospect in prospects {
             let Some(active) = charter.limits.get(&prospect.limit) else { continue };
             let (outcome, reason) = match prospect.outlook {
                 Outlook::Fits | Outlook::Emergency => (Expected::Allow, None),
@@ -254,10 +264,27 @@ impl Report {
                 outcome,
                 reason,
                 retry_after_ms: prospect.retry_after.map(|wait| wait.millis_rounded_up()),
+                waived: None,
                 emergency: prospect.outlook == Outlook::Emergency,
             });
         }
         Ok(report)
+    }
+}
+
+impl Held {
+    /// What comes of a shortage, given the limit's policy and whether the nodes within reach have enough.
+    fn settled(self, limit: &Limit, is_coverable: bool) -> Held {
+        let (is_short, patience_ms) = (self.outcome == Expected::Borrow, limit.max_wait.millis_rounded_up());
+        let (outcome, waived) = match self.outcome {
+            Expected::Allow => return self,
+            _ if is_short && is_coverable && limit.over == Over::Shadow => (Expected::Allow, None),
+            _ if is_short && is_coverable && patience_ms > 0 => (Expected::Borrow, None),
+            _ if !limit.over.refuses() => (Expected::Allow, self.reason),
+            _ if is_short && limit.over == Over::Queue && self.retry_after_ms.unwrap_or(1) <= patience_ms => (Expected::Queue, None),
+            _ => return Held { outcome: Expected::Refuse, ..self },
+        };
+        Held { outcome, waived, reason: None, retry_after_ms: None, ..self }
     }
 }
 
@@ -270,14 +297,9 @@ impl Matched {
         };
         let settle = |(report, held): (&Report, &Held)| {
             let within_reach = holders()
-                .filter(|(_, other)| other.node == held.node || report.footing.can_trade_with(&other.node))
+                .filter(|(_, other)| other.node == held.node || report.footing.reaches(&other.node))
                 .map(|(_, other)| if other.share.usable { other.share.balance } else { 0.0 });
-            let can_borrow = active.limit.max_wait.0 > 0 && within_reach.sum::<f64>() >= amount as f64;
-            match held.outcome {
-                Expected::Borrow if can_borrow => Held { reason: None, retry_after_ms: None, ..held.clone() },
-                Expected::Borrow => Held { outcome: Expected::Refuse, ..held.clone() },
-                _ => held.clone(),
-            }
+            held.clone().settled(&active.limit, within_reach.sum::<f64>() >= amount as f64)
         };
         Matched {
             name: name.clone(),
@@ -315,14 +337,14 @@ impl Explanation {
         if !charter.is_founded() {
             return Err(Problem::unavailable("the node is in no mesh yet, and refuses every check; see /debug/mesh"));
         }
-        let prospects = asked.foresee(node, node.now())?;
+        let prospects = asked.foresee(node, node.now())?.prospects;
         let reports = ask_all::<Report>(node, &Question::Explain(asked.clone())).await;
         let matched = prospects.iter().filter_map(|prospect| {
             let active = charter.limits.get(&prospect.limit)?;
             Some((&**active, Matched::of(active, &prospect.holding.key, asked.amount, &reports)))
         });
         let matched: Vec<_> = matched.collect();
-        let case = verdict::Case { charter: &charter, asked: &asked, limits: &matched, asker: &node.identity().name };
+        let case = verdict::Case { charter: &charter, asked: &asked, limits: &matched, reports: &reports, asker: &node.identity().name };
         let nodes: Vec<_> = reports.iter().map(|(member, report)| case.at(member, report.as_ref())).collect();
         let skipped = (charter.live_limits().map(|active| &active.limit))
             .filter(|limit| limit.resource == asked.resource && !limit.applies(|name| asked.label(name)));

@@ -44,9 +44,9 @@ impl Footing {
         Ok(Footing { mesh: MeshView::of(node), grant: Grant::of(&status, now), recovering: status.frozen })
     }
 
-    /// Loans and transfers need a direct link.
-    pub(super) fn can_trade_with(&self, peer: &str) -> bool {
-        self.mesh.members.iter().any(|member| member.name == peer && member.round_trip_ms.is_some())
+    /// Directly, or through a third node.
+    pub(super) fn reaches(&self, peer: &str) -> bool {
+        self.mesh.members.iter().any(|member| member.name == peer && member.reachable)
     }
 }
 

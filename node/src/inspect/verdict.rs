@@ -1,10 +1,10 @@
 //! An explanation's plain words.
 
 use quotamesh_protocol::charter::{ActiveLimit, Charter, Member, Mode};
-use quotamesh_protocol::limit::Kind;
+use quotamesh_protocol::limit::{Kind, Over};
 use quotamesh_protocol::request::Refusal;
 
-use super::explain::{Asked, Expected, Held, Matched, NodeVerdict, Refused, Report};
+use super::explain::{Asked, Expected, Held, Matched, NodeVerdict, Refused, Report, Reports};
 use super::mesh::fraction;
 use super::survey::Footing;
 
@@ -15,6 +15,7 @@ pub(super) struct Case<'a> {
     pub charter: &'a Charter,
     pub asked: &'a Asked,
     pub limits: &'a [(&'a ActiveLimit, Matched)],
+    pub reports: &'a Reports,
     pub asker: &'a str,
 }
 
@@ -65,7 +66,7 @@ impl<'a> Finding<'a> {
     fn out_of_reach(&self) -> Vec<&str> {
         let others = self.footing.mesh.members.iter().filter(|member| member.name != self.held.node);
         let holders = others.filter(|member| member.share > 0.0).map(|member| member.name.as_str());
-        holders.filter(|name| !self.footing.can_trade_with(name)).collect()
+        holders.filter(|name| !self.footing.reaches(name)).collect()
     }
 
     fn holding(&self) -> String {
@@ -100,7 +101,7 @@ impl<'a> Finding<'a> {
                 format!("{node} has restarted after a crash, and does not refill until its earlier loans have lapsed.")
             }
             _ if !away.is_empty() => format!(
-                "{node} has used up its own part of {subject} (it holds {}), and has no link to {} to get more.",
+                "{node} has used up its own part of {subject} (it holds {}), and cannot reach {} to get more.",
                 self.holding(),
                 listed(&away)
             ),
@@ -111,6 +112,11 @@ impl<'a> Finding<'a> {
             Refusal::OverLimit if matched.kind == Kind::Rate => {
                 format!("{subject} is at its {} across the mesh; {node} holds {}.", matched.quantity, self.holding())
             }
+            Refusal::OverLimit if active.limit.over.overage_cap() > 0 => format!(
+                "{subject} has used {used} of its {} and its overage_cap of {}.",
+                matched.quantity,
+                active.limit.over.overage_cap()
+            ),
             Refusal::OverLimit if !active.write_offs.is_empty() => format!(
                 "{subject} has used {used} of its {}, and what a retired node held counts as spent.",
                 matched.quantity
@@ -130,6 +136,14 @@ impl<'a> Finding<'a> {
                 let retry = held.retry_after_ms.map(|ms| format!(" Retry in {}.", span(ms)));
                 self.cause(reason, amount) + &retry.unwrap_or_default()
             }
+            None if let Some(reason) = held.waived => {
+                let policy = if self.active.limit.over == Over::Shadow { "is only a shadow" } else { "only degrades the answer" };
+                format!("{} It passes, since the limit {policy}.", self.cause(reason, amount))
+            }
+            None if held.outcome == Expected::Queue => {
+                let longest = span(self.active.limit.max_wait.millis_rounded_up());
+                format!("{node} holds only {} of {subject}, and queues for up to {longest}.", self.holding())
+            }
             None if held.emergency => {
                 format!("{node} has no lease, and is spending the emergency allowance of {subject}.")
             }
@@ -148,7 +162,7 @@ impl<'a> Finding<'a> {
 impl Case<'_> {
     pub fn at(&self, member: &Member, report: Result<&Report, &String>) -> NodeVerdict {
         let (outcome, reason, verdict) = match report {
-            Ok(report) => self.judge(&member.identity.name, &report.footing),
+            Ok(report) => self.route(&member.identity.name, report),
             Err(why) => (Expected::Unknown, None, self.guess(member, why)),
         };
         NodeVerdict {
@@ -166,10 +180,32 @@ impl Case<'_> {
         })
     }
 
+    /// A limit's `home`, or a drain, has a node pass requests on to another.
+    fn route(&self, node: &str, report: &Report) -> (Expected, Option<Refusal>, String) {
+        let refuse = |why: String| (Expected::Refuse, Some(Refusal::ShareUnreachable), why);
+        let Some(decider) = &report.decider else {
+            return refuse("The region that these limits name as their home has no member.".to_owned());
+        };
+        if decider == node {
+            return self.judge(node, &report.footing);
+        }
+        let theirs = self.reports.iter().find(|(member, _)| member.identity.name == *decider);
+        let forwards = format!("{node} leaves this request to {decider}");
+        match theirs.and_then(|(_, theirs)| theirs.as_ref().ok()) {
+            _ if !report.footing.reaches(decider) => refuse(format!("{forwards}, and cannot reach it.")),
+            None => (Expected::Unknown, None, format!("{forwards}, which did not answer.")),
+            Some(theirs) => {
+                let (outcome, reason, _) = self.judge(decider, &theirs.footing);
+                (outcome, reason, format!("{forwards}."))
+            }
+        }
+    }
+
     fn judge(&self, node: &str, footing: &Footing) -> (Expected, Option<Refusal>, String) {
         let amount = self.asked.amount;
         let tightness = |finding: &Finding<'_>| {
-            (finding.held.outcome, finding.held.reason, finding.held.emergency, -finding.held.share.balance as i64)
+            let Held { outcome, reason, waived, emergency, share, .. } = finding.held;
+            (*outcome, *reason, *waived, *emergency, -share.balance as i64)
         };
         let Some(worst) = self.findings(node, footing).max_by_key(tightness) else {
             return match self.charter.reject_unmatched.contains(&self.asked.resource) {
@@ -220,13 +256,14 @@ impl Case<'_> {
     }
 
     pub fn summary(&self, nodes: &[NodeVerdict]) -> String {
-        const CLAUSES: [&str; 4] =
-            ["would refuse this request", "refused this key just now", "did not answer", "would allow it"];
+        const CLAUSES: [&str; 5] =
+            ["would refuse this request", "refused this key just now", "would queue this request", "did not answer", "would allow it"];
         let clause_of = |node: &NodeVerdict| match node.outcome {
             Expected::Refuse => 0,
-            Expected::Unknown => 2,
+            Expected::Queue => 2,
+            Expected::Unknown => 3,
             _ if self.refused_just_now(&node.node) => 1,
-            _ => 3,
+            _ => 4,
         };
         let clauses = CLAUSES.iter().enumerate().filter_map(|(place, clause)| {
             let names: Vec<&str> =
@@ -238,7 +275,7 @@ impl Case<'_> {
             }
         });
         let summary = clauses.collect::<Vec<_>>().join("; ") + ".";
-        match nodes.iter().all(|node| clause_of(node) >= 2) {
+        match nodes.iter().all(|node| clause_of(node) >= 3) {
             true => summary.replace("would allow it", "would allow this request"),
             false => summary,
         }

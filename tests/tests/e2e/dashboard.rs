@@ -66,7 +66,7 @@ async fn it_says_why_acme_is_refused_in_a_region_that_is_cut_off_from_either_sid
     browser.sees("#refusals", "acme").await;
     browser.click("#refusals a").await;
     browser.sees(".verdict", "ap would refuse this request; eu and us did not answer").await;
-    browser.sees("[data-node=ap]", "has no link to eu and us").await;
+    browser.sees("[data-node=ap]", "cannot reach eu and us to get more").await;
     look_at(&browser, "partition").await;
 
     cluster.relay.heal();
@@ -154,7 +154,7 @@ async fn the_demo_moves_its_traffic_cuts_off_a_region_and_stops_its_leader() {
     browser.click("[aria-label='Look from'] a:last-child").await;
     browser.sees("[data-fact=node]", "ap").await;
     browser.sees("#refusals", "acme").await;
-    browser.sees("[data-node=ap]", "has no link to eu and us").await;
+    browser.sees("[data-node=ap]", "cannot reach eu and us to get more").await;
     assert_within_the_limit(&browser).await;
     look_at(&browser, "demo").await;
 

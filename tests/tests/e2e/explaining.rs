@@ -105,7 +105,7 @@ async fn it_shows_what_each_node_holds_and_names_those_out_of_reach() {
     until("ap has given up on its links", async || {
         let printed = cluster[2].cli(&["explain", "api", "tenant=acme", "--amount", "20"]).await.ok();
         printed.starts_with("ap would refuse this request; eu and us did not answer.")
-            && printed.contains("has no link to eu and us")
+            && printed.contains("cannot reach eu and us to get more")
     })
     .await;
     let cut_off = metrics(&cluster[2]).await;
@@ -189,4 +189,32 @@ async fn promtool_accepts_the_metrics_and_the_example_alerts() {
     for output in [lint.output().unwrap(), rules.output().unwrap()] {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
     }
+}
+
+#[tokio::test]
+async fn it_follows_a_limits_home_and_its_policy_for_excess() {
+    let limit = |name: &str, fields: &str| format!("[[limit]]\nname = '{name}'\nresource = '{name}'\n{fields}\n");
+    let limits = [
+        limit("shadow", "rate = '30/day'\nover = 'shadow'"),
+        limit("degrade", "rate = '30/day'\nover = 'degrade'"),
+        limit("queue", "concurrent = 3\nover = 'queue'\nmax_wait = '10s'"),
+        limit("homed", "budget = '900/year'\nhome = 'us'"),
+    ];
+    let cluster = Cluster::three(&limits.concat()).await;
+    for resource in ["shadow", "degrade"] {
+        let explained = explain(&cluster[0], &format!("resource={resource}&amount=31")).await;
+        assert_eq!(explained["verdict"], "Every node would allow this request.");
+        assert_eq!(explained["limits"][0]["nodes"][0]["waived"], "never_fits");
+        cluster[0].check(&json!({"resource": resource, "amount": 31})).await.expect(200);
+    }
+    for node in &cluster.nodes {
+        node.http.post("/v1/reservations", &json!({"resource": "queue", "request_id": node.name})).await.expect(201);
+    }
+    assert_eq!(explain(&cluster[0], "resource=queue").await["verdict"], "Every node would queue this request.");
+
+    let at_ap = async || of_node(&explain(&cluster[2], "resource=homed").await["nodes"], "ap").clone();
+    assert_eq!(at_ap().await["verdict"], "ap leaves this request to us.");
+    cluster.relay.isolate(2);
+    until("ap misses its home", async || at_ap().await["reason"] == "share_unreachable").await;
+    assert_eq!(cluster[2].check(&json!({"resource": "homed"})).await.expect(429)["reason"], "share_unreachable");
 }
