@@ -76,12 +76,20 @@ function verdictRow({ node, outcome, verdict }, limits) {
   return html("li", { "data-node": node }, swatch(colourOf(node), node), badge(tone, word), html("span", {}, verdict));
 }
 
-/** What a node has borrowed from each peer, less what it has lent to it. @param {Held} held */
-function netLoans({ loans }) {
+/** The shortest unit of time in which `rate` is at least one, and its seconds.
+ * @param {number} rate @returns {[string, number]} */
+function unitFor(rate) {
+  const shorter = Object.entries({ s: 1, min: 60, h: 3_600 }).find(([, seconds]) => rate * seconds >= 1);
+  return shorter ?? ["day", 86_400];
+}
+
+/** What a node has borrowed from each peer, less what it has lent to it.
+ * @param {Held} held @param {[string, number]} unit */
+function netLoans({ loans }, [unit, seconds]) {
   const signed = (/** @type {Held["loans"][0]} */ { direction, rate }) => (direction === "lent" ? -rate : rate);
   const described = [...new Set(loans.map(({ peer }) => peer))].sort().flatMap((peer) => {
     const net = sum(loans.filter((loan) => loan.peer === peer).map(signed));
-    return net === 0 ? [] : `${number(Math.abs(net))}/s ${net < 0 ? "to" : "from"} ${peer}`;
+    return net === 0 ? [] : `${number(Math.abs(net) * seconds)}/${unit} ${net < 0 ? "to" : "from"} ${peer}`;
   });
   return described.join(", ") || "none";
 }
@@ -96,15 +104,16 @@ function rateShares(limit, rate, names) {
     held.map((value) => value * scale),
   );
   shares.set(limit.name, points);
+  const [unit, seconds] = unitFor(rate);
   const row = (/** @type {Held} */ node) => [
     swatch(colourOf(node.node), node.node),
-    ...[node.rate, node.burst, node.balance].map(number),
-    netLoans(node),
+    ...[node.rate * seconds, node.burst, node.balance].map(number),
+    netLoans(node, [unit, seconds]),
   ];
-  const whole = { value: rate, label: `who holds the ${number(rate)}/s` };
+  const whole = { value: rate, label: `who holds the ${number(rate * seconds)}/${unit}` };
   return [
     timeChart("Each node's share of the rate", points, names.map(colourOf), [whole], 1.25),
-    table(["Node", "#Rate/s", "#Burst", "#Tokens", "Loans"], limit.nodes.map(row)),
+    table(["Node", `#Rate/${unit}`, "#Burst", "#Tokens", "Loans"], limit.nodes.map(row)),
   ];
 }
 

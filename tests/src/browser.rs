@@ -93,7 +93,9 @@ impl Browser {
         let began = std::time::Instant::now();
         eventually(wanted, async || {
             let text = self.text(selector).await;
-            assert!(began.elapsed() < PATIENCE * 9 / 10, "{selector} never showed {wanted:?}, but {text:?}");
+            if began.elapsed() > PATIENCE * 9 / 10 {
+                panic!("{selector} never showed {wanted:?}; the page shows:\n{}", self.text("body").await);
+            }
             text.contains(wanted).then_some(text)
         })
         .await

@@ -4,8 +4,8 @@
 
 pub mod bench;
 mod binary;
-pub mod chaos;
 mod browser;
+pub mod chaos;
 mod child;
 mod client;
 mod cluster;
@@ -18,6 +18,7 @@ pub mod metering;
 pub mod overrides;
 mod port;
 mod process;
+pub mod sample_data;
 pub mod scenarios;
 mod tool;
 mod wait;

@@ -1,7 +1,7 @@
 //! Long runs and benchmarks, against real processes.
 
 use clap::Parser;
-use quotamesh_tests::{bench, chaos, metering, overrides, scenarios};
+use quotamesh_tests::{bench, chaos, metering, overrides, sample_data, scenarios};
 
 /// The node's own, so that floors and in-process figures compare with it.
 #[global_allocator]
@@ -25,6 +25,8 @@ enum Command {
     /// A server that does nothing, which `bench` starts
     #[command(subcommand, hide = true)]
     Floor(bench::Floor),
+    /// Replace the checked-in data directory and backup of the present stored format
+    SampleData,
     /// Usage metering at full size
     #[command(subcommand)]
     Meter(metering::Run),
@@ -48,6 +50,7 @@ async fn main() -> anyhow::Result<()> {
         Command::Untuned(untuned) => untuned.execute().await,
         Command::Soak(soak) => soak.run().await?.conclude(),
         Command::Floor(floor) => floor.serve().await,
+        Command::SampleData => sample_data::remake().await,
         Command::Meter(run) => run.execute().await,
         Command::Overrides { count, checks } => overrides::bench(count, checks).await,
     }

@@ -85,7 +85,8 @@ pub async fn make(folder: &Path) -> anyhow::Result<()> {
     let increase = json!({"limit": "tokens", "labels": {"tenant": "acme"}, "budget": "5000/year"});
     anyhow::ensure!(node.admin.post("/v1/increases", &increase).await.status < 300, "the increase was refused");
 
-    let of_acme = |resource: &str, amount: u64| json!({"resource": resource, "labels": {"tenant": "acme"}, "amount": amount});
+    let of_acme =
+        |resource: &str, amount: u64| json!({"resource": resource, "labels": {"tenant": "acme"}, "amount": amount});
     node.check(&of_acme("tokens", 600)).await.expect(200);
     node.check(&of_acme("invites", 1_000)).await.expect(200);
     node.http.post("/v1/events", &event()).await.expect(202);

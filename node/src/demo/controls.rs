@@ -6,11 +6,10 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use quotamesh_protocol::limit::Quantity;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::traffic::{LIMIT, TENANT, Traffic};
+use super::traffic::{TENANT, Traffic};
 use super::{Demo, REGIONS};
 use crate::Routes;
 use crate::access::Port;
@@ -64,15 +63,9 @@ fn state(demo: &Demo) -> Json<Value> {
         json!({"name": name, "admin_port": demo.addresses(number).admin.port(),
             "running": demo.node(number).is_some(), "cut_off": is_cut_off})
     };
-    // The limit may have been edited since the demo began.
-    let limit = demo.nodes().first().and_then(|node| {
-        match node.charter().limit(LIMIT)?.quantity_for(&quotamesh_protocol::Key::of([TENANT])) {
-            Quantity::Rate(rate) => {
-                Some(json!({"rate": rate.count as f64 / rate.period.as_secs_f64(), "burst": rate.burst}))
-            }
-            _ => None,
-        }
-    });
+    let limit = demo
+        .rate_in_force()
+        .map(|rate| json!({"rate": rate.count as f64 / rate.period.as_secs_f64(), "burst": rate.burst}));
     let regions: Vec<Value> = REGIONS.into_iter().enumerate().map(region).collect();
     Json(json!({"tenant": TENANT, "limit": limit, "traffic": demo.traffic(), "regions": regions,
         "history": *demo.history.lock()}))

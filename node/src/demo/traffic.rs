@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use quotamesh_protocol::Key;
+use quotamesh_protocol::limit::{Quantity, Rate};
 use serde::Serialize;
 
 use super::{Demo, REGIONS};
-use crate::{Charge, Request};
+use crate::{Charge, Node, Request};
 
 pub const LIMIT: &str = "tenant-api";
 pub const TENANT: &str = "acme";
@@ -59,16 +61,13 @@ impl Demo {
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         let (mut owed, mut sent, mut moved) = (0.0, 0, Instant::now());
         let (began, mut next_sample, mut last_tick) = (moved, moved, moved);
+        let mut charted = None;
         self.spend_budgets();
         loop {
             ticks.tick().await;
             if Instant::now() >= next_sample {
                 next_sample = Instant::now() + SAMPLE_EVERY - TICK / 2;
-                let mut history = self.history.lock();
-                history.push_back(Sample { seconds: began.elapsed().as_secs_f64(), regions: self.tallies() });
-                if history.len() > SAMPLES_KEPT {
-                    history.pop_front();
-                }
+                self.take_sample(began.elapsed(), &mut charted);
             }
             if moved.elapsed() >= MOVE_EVERY {
                 moved = Instant::now();
@@ -84,6 +83,26 @@ impl Demo {
                 (owed, sent) = (owed - 1.0, sent + 1);
             }
         }
+    }
+
+    /// The tenant's rate, which may have been edited. `None` until every node has confirmed a change.
+    pub(super) fn rate_in_force(&self) -> Option<Rate> {
+        let charter = self.nodes().iter().map(Node::charter).max_by_key(|charter| charter.index)?;
+        match charter.limit(LIMIT)?.quantity_for(&Key::of([TENANT])) {
+            Quantity::Rate(rate) if charter.waiting_for(charter.to_settle.catalog).is_empty() => Some(*rate),
+            _ => None,
+        }
+    }
+
+    /// The chart starts again with each new rate, since earlier traffic was bound by another.
+    fn take_sample(&self, age: Duration, charted: &mut Option<Rate>) {
+        let (rate, mut history) = (self.rate_in_force(), self.history.lock());
+        if std::mem::replace(charted, rate) != rate {
+            history.clear();
+        } else if history.len() == SAMPLES_KEPT {
+            history.pop_front();
+        }
+        history.push_back(Sample { seconds: age.as_secs_f64(), regions: self.tallies() });
     }
 
     fn spend_budgets(&self) {

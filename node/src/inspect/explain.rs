@@ -281,7 +281,9 @@ impl Held {
             _ if is_short && is_coverable && limit.over == Over::Shadow => (Expected::Allow, None),
             _ if is_short && is_coverable && patience_ms > 0 => (Expected::Borrow, None),
             _ if !limit.over.refuses() => (Expected::Allow, self.reason),
-            _ if is_short && limit.over == Over::Queue && self.retry_after_ms.unwrap_or(1) <= patience_ms => (Expected::Queue, None),
+            _ if is_short && limit.over == Over::Queue && self.retry_after_ms.unwrap_or(1) <= patience_ms => {
+                (Expected::Queue, None)
+            }
             _ => return Held { outcome: Expected::Refuse, ..self },
         };
         Held { outcome, waived, reason: None, retry_after_ms: None, ..self }
@@ -344,7 +346,13 @@ impl Explanation {
             Some((&**active, Matched::of(active, &prospect.holding.key, asked.amount, &reports)))
         });
         let matched: Vec<_> = matched.collect();
-        let case = verdict::Case { charter: &charter, asked: &asked, limits: &matched, reports: &reports, asker: &node.identity().name };
+        let case = verdict::Case {
+            charter: &charter,
+            asked: &asked,
+            limits: &matched,
+            reports: &reports,
+            asker: &node.identity().name,
+        };
         let nodes: Vec<_> = reports.iter().map(|(member, report)| case.at(member, report.as_ref())).collect();
         let skipped = (charter.live_limits().map(|active| &active.limit))
             .filter(|limit| limit.resource == asked.resource && !limit.applies(|name| asked.label(name)));

@@ -137,7 +137,11 @@ impl<'a> Finding<'a> {
                 self.cause(reason, amount) + &retry.unwrap_or_default()
             }
             None if let Some(reason) = held.waived => {
-                let policy = if self.active.limit.over == Over::Shadow { "is only a shadow" } else { "only degrades the answer" };
+                let policy = if self.active.limit.over == Over::Shadow {
+                    "is only a shadow"
+                } else {
+                    "only degrades the answer"
+                };
                 format!("{} It passes, since the limit {policy}.", self.cause(reason, amount))
             }
             None if held.outcome == Expected::Queue => {
@@ -226,7 +230,11 @@ impl Case<'_> {
                     _ => worst.words(amount),
                 };
                 let times = if run.count == 1 { "once".to_owned() } else { format!("{} times", run.count) };
-                format!("{why} It has refused this key {times} ({}), last {} ago.", run.reason.as_str(), span(run.last_ms_ago))
+                format!(
+                    "{why} It has refused this key {times} ({}), last {} ago.",
+                    run.reason.as_str(),
+                    span(run.last_ms_ago)
+                )
             }
         };
         (worst.held.outcome, worst.held.reason, words)
@@ -256,8 +264,13 @@ impl Case<'_> {
     }
 
     pub fn summary(&self, nodes: &[NodeVerdict]) -> String {
-        const CLAUSES: [&str; 5] =
-            ["would refuse this request", "refused this key just now", "would queue this request", "did not answer", "would allow it"];
+        const CLAUSES: [&str; 5] = [
+            "would refuse this request",
+            "refused this key just now",
+            "would queue this request",
+            "did not answer",
+            "would allow it",
+        ];
         let clause_of = |node: &NodeVerdict| match node.outcome {
             Expected::Refuse => 0,
             Expected::Queue => 2,

@@ -5,7 +5,15 @@ use super::directory::{Row, Rows};
 use super::judge::Verdict;
 use super::{Holding, Limiter, RecentRefusal};
 use crate::request::{Invalid, Refusal, Request};
-use crate::{LimitId, Now, Span};
+use crate::{LimitId, NodeId, Now, Span};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Forecast {
+    /// This node, or the one to which it would pass the request; `None` if the home region has no member.
+    pub decider: Option<NodeId>,
+    /// One for each limit that applies, by what this node holds, and whatever the limit's `over` says.
+    pub prospects: Vec<Prospect>,
+}
 
 /// How one limit would take a request.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,12 +36,14 @@ pub enum Outlook {
 }
 
 impl Limiter {
-    /// One prospect for each limit that applies. It charges nothing, starts no key and counts as no demand.
-    pub fn foresee(&self, now: Now, request: &Request<'_>) -> Result<Vec<Prospect>, Invalid> {
+    /// It charges nothing, starts no key and counts as no demand.
+    pub fn foresee(&self, now: Now, request: &Request<'_>) -> Result<Forecast, Invalid> {
         let directory = self.directory.load();
         let mut rows = Rows::new();
         directory.find_rows(request, &mut rows)?;
-        Ok(rows.iter().map(|row| self.prospect(now, row)).collect())
+        let may_go_elsewhere = rows.iter().any(|row| row.limit.home.is_some() || !row.is_rate());
+        let decider = if may_go_elsewhere { self.decider(&rows)? } else { Some(self.id) };
+        Ok(Forecast { decider, prospects: rows.iter().map(|row| self.prospect(now, row)).collect() })
     }
 
     fn prospect(&self, now: Now, row: &Row<'_>) -> Prospect {
@@ -57,6 +67,7 @@ impl Limiter {
             }
             _ => slot.judge(terms, row, self.has_lease(now.time)),
         };
+        let verdict = if verdict == Verdict::Fits && slot.has_queue(row) { Verdict::Short } else { verdict };
         let (outlook, refusal) = match verdict {
             Verdict::Fits => (Outlook::Fits, None),
             Verdict::Emergency => (Outlook::Emergency, None),

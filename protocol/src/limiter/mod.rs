@@ -29,7 +29,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwap;
 pub use bucket::Gift;
-pub use foresee::{Outlook, Prospect};
+pub use foresee::{Forecast, Outlook, Prospect};
 pub use inspect::{Counts, Holding, Load, LoanView};
 use parking_lot::Mutex;
 pub use refusals::RecentRefusal;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use quotamesh_tests::{Browser, Child, Cluster, Plan, binary, eventually, quotamesh, until};
+use quotamesh_tests::{Browser, Child, Client, Cluster, Plan, binary, eventually, quotamesh, until};
 use serde_json::json;
 
 const LIMITS: &str = r#"
@@ -22,6 +22,8 @@ soft = [0.1]
 adjustable = true
 "#;
 
+const FITS: &str = "[...document.querySelectorAll('html, .list, #refusals .scroll')].every((box) => box.scrollWidth <= box.clientWidth)";
+
 const MARKUP: [&str; 3] = ["<script>", "=1+1", r#""><img src=x onerror="document.title='run'">"#];
 
 /// At a laptop's and a phone's width, light and dark, the page fits and has its colours.
@@ -33,7 +35,7 @@ async fn look_at(browser: &Browser, scene: &str) {
             if let Some(folder) = std::env::var_os("QUOTAMESH_SCREENSHOTS").map(PathBuf::from) {
                 browser.screenshot(&folder.join(format!("{scene}-{device}-{theme}.png"))).await;
             }
-            let fits = browser.evaluate("document.documentElement.scrollWidth <= innerWidth").await;
+            let fits = browser.evaluate(FITS).await;
             assert_eq!(fits, true, "{scene} is wider than a {device}");
             backgrounds.push(browser.evaluate("getComputedStyle(document.body).backgroundColor").await);
         }
@@ -72,6 +74,8 @@ async fn it_says_why_acme_is_refused_in_a_region_that_is_cut_off_from_either_sid
     cluster.relay.heal();
     browser.sees("#status", "healthy").await;
     browser.sees(".verdict", "Every node would allow this request").await;
+    until("ap borrows", async || cluster[2].check(&acme).await.status == 200).await;
+    browser.sees(".matched tbody", "/h from").await;
     cluster[2].kill();
     browser.sees("#failure", "the node does not answer").await;
 }
@@ -142,13 +146,22 @@ async fn the_demo_moves_its_traffic_cuts_off_a_region_and_stops_its_leader() {
         let printed = std::fs::read_to_string(&log).ok()?;
         printed.lines().map(str::trim).find(|line| line.starts_with("http://")).map(str::to_owned)
     });
-    browser.open(&dashboard.await).await;
+    let dashboard = dashboard.await;
+    // A rate that the demo's traffic exceeds, however slow the machine.
+    let admin = Client::new(dashboard["http://".len()..].trim_end_matches('/').parse().unwrap());
+    let lower = json!({"rate": "15/s", "burst": 15});
+    until("it is lowered", async || {
+        admin.put("/v1/limits/tenant-api/overrides?tenant=acme", &lower).await.status == 200
+    })
+    .await;
+    browser.open(&dashboard).await;
+    browser.sees("#demo-chart", "limit 15/s").await;
     let press = async |body: &str| browser.click(&format!("button[data-body='{body}']")).await;
 
     press(r#"{"busy":"ap"}"#).await;
-    browser.sees(".matched tbody tr:first-child", "from").await;
+    browser.sees("[aria-label='Send most traffic to'] [aria-pressed=true]", "ap").await;
+    assert_eq!(admin.get("/demo").await.body["traffic"], json!({"per_second": 450, "busy": 2, "roams": false}));
     browser.sees("#quotas", "84%").await;
-    press(r#"{"per_second":700}"#).await;
     press(r#"{"region":"ap"}"#).await;
     browser.sees("#attention", "eu cannot reach ap").await;
     browser.click("[aria-label='Look from'] a:last-child").await;

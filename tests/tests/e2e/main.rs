@@ -17,3 +17,4 @@ mod persistent;
 mod promises;
 mod proxies;
 mod rate_cases;
+mod stored_format;

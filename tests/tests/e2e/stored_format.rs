@@ -19,7 +19,9 @@ async fn share(node: &Process, limit: &str) -> Value {
 async fn assert_has_the_catalog(node: &Process) {
     let catalog = read(node, "/v1/catalog").await;
     assert_eq!(catalog["config_version"], 2);
-    assert!(["900/min", "6000/min", "concurrent = 3"].iter().all(|text| catalog["file"].as_str().unwrap().contains(text)));
+    assert!(
+        ["900/min", "6000/min", "concurrent = 3"].iter().all(|text| catalog["file"].as_str().unwrap().contains(text))
+    );
     assert!(read(node, "/v1/catalog?version=1").await["file"].as_str().unwrap().contains("600/min"));
     assert_eq!(read(node, "/v1/catalog/history").await["versions"][0]["reasons"], json!(["more room"]));
     assert_eq!(read(node, "/debug/explain?resource=tokens&tenant=globex").await["limits"][0]["size"], 2_000);
@@ -35,14 +37,20 @@ async fn assert_has_the_records(node: &Process, made: &Value) {
     let (then, now) = (made["audit"].as_array().unwrap(), read(node, "/v1/audit").await);
     assert!(then.len() >= 3);
     for (place, record) in then.iter().enumerate() {
-        record.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(now["records"][place][field], *value));
+        // A mesh founded from a backup knows the old nodes by id, not by name.
+        record
+            .as_object()
+            .unwrap()
+            .iter()
+            .filter(|(field, _)| *field != "node")
+            .for_each(|(field, value)| assert_eq!(now["records"][place][field], *value));
     }
     assert_eq!(read(node, "/v1/audit/verify").await["intact"], true);
 }
 
 async fn assert_has_the_ledger(node: &Process, made: &Value) {
     let at: Timestamp = made["at"].as_str().unwrap().parse().unwrap();
-    let year = |time: Timestamp| time.to_zoned(TimeZone::UTC).year();
+    let year = |time: Timestamp| TimeZone::UTC.to_datetime(time).year();
     // Only a budget ages: a start gives each open reservation its whole ttl again.
     assert_eq!(share(node, "tokens").await["used"], if year(at) == year(Timestamp::now()) { 600 } else { 0 });
     assert!(share(node, "invites").await["balance"].as_f64().unwrap() < 500.0);
