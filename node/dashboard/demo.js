@@ -28,7 +28,10 @@ const isHere = (region) => String(region.admin_port) === location.port;
 /** Each region's admissions, then all refusals. @param {Sample} from @param {Sample} to */
 function between(from, to) {
   const refused = (/** @type {Sample} */ { regions }) => sum(regions.map((region) => region.refused));
-  return [...to.regions.map(({ allowed }, place) => allowed - from.regions[place].allowed), refused(to) - refused(from)];
+  return [
+    ...to.regions.map(({ allowed }, place) => allowed - from.regions[place].allowed),
+    refused(to) - refused(from),
+  ];
 }
 
 /** @param {Demo} demo */
@@ -50,7 +53,12 @@ function showChart({ tenant, limit, history }) {
   );
   show(
     "demo-chart",
-    html("div", { class: "title" }, html("h2", {}, `What ${tenant} is allowed, by region`), html("div", { class: "legend" }, ...legend)),
+    html(
+      "div",
+      { class: "title" },
+      html("h2", {}, `What ${tenant} is allowed, by region`),
+      html("div", { class: "legend" }, ...legend),
+    ),
     timeChart("Allowed and refused requests each second", points, [...colours, "excess"], marks ?? [], 1.12),
     html(
       "p",

@@ -49,7 +49,8 @@ function patch(parent, wanted) {
       old.replaceWith(next);
     } else if (old instanceof Element && next instanceof Element) {
       for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
-      for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+      for (const { name, value } of next.attributes)
+        if (old.getAttribute(name) !== value) old.setAttribute(name, value);
       patch(old, [...next.childNodes]);
     } else if (old.nodeValue !== next.nodeValue) {
       old.nodeValue = next.nodeValue;
@@ -68,7 +69,11 @@ export function show(id, ...children) {
  * @param {string[]} headings @param {Child[][]} rows */
 export function table(headings, rows) {
   const style = (/** @type {number} */ column) => ({ class: headings[column].startsWith("#") && "number" });
-  const head = html("tr", {}, ...headings.map((heading, column) => html("th", style(column), heading.replace("#", ""))));
+  const head = html(
+    "tr",
+    {},
+    ...headings.map((heading, column) => html("th", style(column), heading.replace("#", ""))),
+  );
   const body = rows.map((row) => html("tr", {}, ...row.map((cell, column) => html("td", style(column), cell))));
   return html("div", { class: "scroll" }, html("table", {}, html("thead", {}, head), html("tbody", {}, ...body)));
 }

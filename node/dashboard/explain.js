@@ -48,7 +48,8 @@ function parseLabels(text) {
 
 function fillForm() {
   const asked = new URLSearchParams(location.hash.slice(1));
-  const quoted = (/** @type {string} */ word, /** @type {RegExp} */ odd) => (odd.test(word) ? JSON.stringify(word) : word);
+  const quoted = (/** @type {string} */ word, /** @type {RegExp} */ odd) =>
+    odd.test(word) ? JSON.stringify(word) : word;
   const labels = [...asked].filter(([name]) => name !== "resource" && name !== "amount");
   input("resource").value = asked.get("resource") ?? "";
   input("amount").value = asked.get("amount") ?? "";
@@ -142,7 +143,8 @@ function limitPanel(limit, names) {
 
 async function refresh() {
   const asked = location.hash.slice(1);
-  if (!asked) return show("explanation", hint("Describe a request, or pick a refusal or a limit. Asking spends nothing."));
+  if (!asked)
+    return show("explanation", hint("Describe a request, or pick a refusal or a limit. Asking spends nothing."));
   try {
     /** @type {Explanation} */
     const { verdict, nodes, limits, skipped } = await call(`debug/explain?${asked}`);

@@ -57,7 +57,8 @@ function showRefusals({ nodes, limits }) {
   runs.sort((one, other) => minutes(one) - minutes(other) || other.count - one.count);
   const rows = runs.slice(0, MAX_REFUSALS).map((run) => {
     const resource = limits.find(({ name }) => name === run.limit)?.resource;
-    const name = resource && run.labels ? html("a", { href: linkTo(resource, run.labels) }, key(run.key)) : key(run.key);
+    const name =
+      resource && run.labels ? html("a", { href: linkTo(resource, run.labels) }, key(run.key)) : key(run.key);
     return [
       stacked(name, run.limit),
       stacked(swatch(colourOf(run.node), run.node), run.reason),

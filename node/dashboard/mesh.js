@@ -16,13 +16,17 @@ function troubles({ mesh, nodes }) {
     const detours = activity?.mesh.members.filter((peer) => peer.via && peer.name > name) ?? [];
     return [
       activity?.recovering && `${name} is recovering from a crash, and does not refill yet.`,
-      ...detours.map((peer) => `The link between ${name} and ${peer.name} is down; ${peer.via} passes their messages on.`),
+      ...detours.map(
+        (peer) => `The link between ${name} and ${peer.name} is down; ${peer.via} passes their messages on.`,
+      ),
     ];
   });
   return [
     !mesh.ready && `${mesh.node} is not ready${mesh.waiting_for ? `: ${mesh.waiting_for}` : ""}.`,
     silent.length > 0 && `${mesh.node} cannot reach ${listed(silent)}. The figures below leave out what happens there.`,
-    mesh.ready && !mesh.leader && `${mesh.node} hears from no leader: leases are not renewed, and limits cannot change.`,
+    mesh.ready &&
+      !mesh.leader &&
+      `${mesh.node} hears from no leader: leases are not renewed, and limits cannot change.`,
     ...others,
   ].filter((trouble) => typeof trouble === "string");
 }
@@ -47,7 +51,8 @@ function map(overview) {
   const links = places.flatMap((one, place) =>
     places.slice(place + 1).flatMap((other) => {
       const ms = roundTrip(overview, one.name, other.name);
-      const [tone, text] = ms === undefined ? ["unknown", "?"] : ms === null ? ["down", "down"] : ["", `${number(ms)} ms`];
+      const [tone, text] =
+        ms === undefined ? ["unknown", "?"] : ms === null ? ["down", "down"] : ["", `${number(ms)} ms`];
       const middle = { class: tone, x: (one.x + other.x) / 2, y: (one.y + other.y) / 2 + 4 };
       return [
         svg("line", { class: tone, x1: one.x, y1: one.y, x2: other.x, y2: other.y }),

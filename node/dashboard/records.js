@@ -27,7 +27,10 @@ const item = (tone, word, what, detail) =>
   html("li", {}, html("div", { class: "title" }, what, badge(tone, word)), hint(detail));
 
 /** @param {object} fields @param {string} between */
-const pairs = (fields, between) => Object.entries(fields).map((pair) => pair.join(between)).join(", ");
+const pairs = (fields, between) =>
+  Object.entries(fields)
+    .map((pair) => pair.join(between))
+    .join(", ");
 
 export async function alertList() {
   /** @type {{alerts: Alert[], next: string | null}} */
@@ -64,8 +67,13 @@ export async function auditTable() {
   let isBehind = true;
   for (let page = 0; isBehind && page < MAX_PAGES; page++) {
     /** @type {{records: Audit[], cursor: string, more: boolean}} */
-    const { records, cursor, more } = await get("v1/audit", { from: trail.from, ...(trail.cursor && { cursor: trail.cursor }) });
-    const newest = [...records.reverse(), ...trail.latest].sort((one, other) => Date.parse(other.time) - Date.parse(one.time));
+    const { records, cursor, more } = await get("v1/audit", {
+      from: trail.from,
+      ...(trail.cursor && { cursor: trail.cursor }),
+    });
+    const newest = [...records.reverse(), ...trail.latest].sort(
+      (one, other) => Date.parse(other.time) - Date.parse(one.time),
+    );
     [trail.cursor, trail.latest, isBehind] = [cursor, newest.slice(0, MAX_ROWS), more];
   }
   const row = (/** @type {Audit} */ { time, actor, action, limit, subject, reason }) => [
