@@ -152,7 +152,8 @@ async fn metrics_have_series_for_each_limit_and_no_more_for_more_keys() {
         node.check(&json!({"resource": "api", "labels": {"tenant": format!("key{tenant}")}, "amount": amount})).await;
     }
     for node in &cluster.nodes {
-        node.check(&json!({"resource": "tokens", "labels": {"tenant": "key"}, "amount": 160})).await.expect(200);
+        let spend = json!({"resource": "tokens", "labels": {"tenant": "key"}, "amount": 160});
+        until("the units are here", async || node.check(&spend).await.status == 200).await;
     }
     let alerts = r#"quotamesh_limit_alerts_total{limit="say \"tokens\" \\ <b>"}"#;
     until("the alert is counted", async || metrics(node).await[alerts] == 1.0).await;
