@@ -45,9 +45,6 @@ pub struct Batch {
     pub upto: Position,
 }
 
-/// See [`Journal::hold`].
-pub struct Hold<'a>(&'a Journal);
-
 impl Writes<'_> {
     pub fn put<T: Serialize + ?Sized>(&mut self, key: Vec<u8>, value: &T) {
         self.put_bytes(key, codec::encode(value));
@@ -85,13 +82,20 @@ impl Journal {
         queue.end()
     }
 
-    /// Keeps everything appended from now until the guard drops, by any thread, in one batch.
-    /// Only the thread that drives the mesh holds the journal.
-    pub(crate) fn hold(&self) -> Hold<'_> {
+    /// Keeps everything that any thread appends during `step` in one batch. Only the thread that drives the
+    /// mesh calls this. If `step` panics, none of it is ever written.
+    pub(crate) fn atomically<T>(&self, step: impl FnOnce() -> T) -> T {
         let mut queue = self.queue.lock();
-        assert!(queue.held_at.is_none(), "holds do not nest");
+        assert!(queue.held_at.is_none(), "steps do not nest");
         queue.held_at = Some(queue.writes.len());
-        Hold(self)
+        drop(queue);
+        let outcome = step();
+        let mut queue = self.queue.lock();
+        queue.held_at = None;
+        if !queue.writes.is_empty() {
+            (self.wake_writer)();
+        }
+        outcome
     }
 
     /// Runs `follower` once `position` is durable: at once, or on the writer's thread.
@@ -143,16 +147,6 @@ impl Journal {
     }
 }
 
-impl Drop for Hold<'_> {
-    fn drop(&mut self) {
-        let mut queue = self.0.queue.lock();
-        queue.held_at = None;
-        if !queue.writes.is_empty() {
-            (self.0.wake_writer)();
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
@@ -165,12 +159,12 @@ mod tests {
         let journal = Journal::open(&MemoryDisk::default(), Box::new(|| {})).unwrap();
         let (sender, ran) = mpsc::channel();
         journal.append(|writes| writes.erase(vec![99]));
-        let hold = journal.hold();
-        let position = journal.append(|writes| writes.erase(vec![100]));
-        journal.after(position, move || sender.send(()).unwrap());
-        journal.synced(journal.take().unwrap().upto);
-        assert!(journal.take().is_none() && ran.try_recv().is_err());
-        drop(hold);
+        journal.atomically(|| {
+            let position = journal.append(|writes| writes.erase(vec![100]));
+            journal.after(position, move || sender.send(()).unwrap());
+            journal.synced(journal.take().unwrap().upto);
+            assert!(journal.take().is_none() && ran.try_recv().is_err());
+        });
         journal.synced(journal.take().unwrap().upto);
         assert!(ran.try_recv().is_ok());
     }

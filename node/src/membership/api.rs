@@ -157,9 +157,12 @@ async fn forgive(
     if reason.as_ref().is_none_or(|reason| reason.trim().is_empty()) {
         return Err(Problem::bad_request("reason", "say why, for the audit trail: what was spent can be spent again"));
     }
-    match node.charter().limit(&limit) {
+    let charter = node.charter();
+    // A member that was lost with no share can still have left a debt behind.
+    let lost = || charter.fenced.difference(&charter.drained).filter(|node| !charter.members.contains_key(node));
+    match charter.limit(&limit) {
         None => return Err(Problem::not_found(format_args!("no limit is named {limit:?}"))),
-        Some(active) if active.write_offs.is_empty() => {
+        Some(active) if active.write_offs.is_empty() && lost().all(|node| active.forgiven.contains(node)) => {
             return Err(Problem::conflict(format_args!("nothing of {limit:?} is written off")));
         }
         Some(_) => node.propose(Entry::Forgive(limit.clone())).await?,

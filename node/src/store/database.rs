@@ -1,5 +1,6 @@
 //! The ordered map on disk. No other module names sled.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -45,16 +46,14 @@ fn tree_of(key: &[u8]) -> usize {
 impl Writer {
     /// Writes all or nothing, and returns once it would survive a loss of power.
     pub fn commit(&mut self, writes: Vec<Write>) -> io::Result<()> {
-        let mut batches: [Option<sled::Batch>; TREES] = Default::default();
-        for Write { key, value } in writes {
-            let batch = batches[tree_of(&key)].get_or_insert_default();
+        let latest: BTreeMap<_, _> = writes.into_iter().map(|Write { key, value }| (key, value)).collect();
+        for (key, value) in latest {
+            // Not `apply_batch`, which never frees a leaf that it has emptied.
+            let tree = &self.trees[tree_of(&key)];
             match value {
-                Some(value) => batch.insert(key, value),
-                None => batch.remove(key),
-            }
-        }
-        for (tree, batch) in self.trees.iter().zip(batches) {
-            batch.map_or(Ok(()), |batch| tree.apply_batch(batch))?;
+                Some(value) => tree.insert(key, value)?,
+                None => tree.remove(key)?,
+            };
         }
         self.database.flush()?;
         self.database.check_error()
@@ -101,6 +100,27 @@ mod tests {
             ControlFlow::Continue(())
         });
         found
+    }
+
+    #[test]
+    fn a_queue_that_is_erased_behind_a_reader_hides_no_lasting_key_and_leaves_no_leaves() {
+        let directory = tempfile::tempdir().unwrap();
+        let (reader, mut writer) = open(directory.path(), Box::new(|_| {})).unwrap();
+        let write = |number: u32, value| Write { key: [&[1], &number.to_be_bytes()[..]].concat(), value };
+        writer.commit([0, u32::MAX].map(|number| write(number, Some(vec![1]))).into()).unwrap();
+        let writing = std::thread::spawn(move || {
+            for round in 0..30 {
+                let numbers = round * 500 + 1..round * 500 + 501;
+                writer.commit(numbers.clone().map(|number| write(number, Some(vec![]))).collect()).unwrap();
+                writer.commit(numbers.map(|number| write(number, None)).collect()).unwrap();
+            }
+            writer.database.stats().cache
+        });
+        while !writing.is_finished() {
+            assert_eq!(scanned(&reader, &[1], &[]).iter().filter(|(_, value)| *value == [1]).count(), 2);
+        }
+        let stats = writing.join().unwrap();
+        assert!(stats.tree_leaves_merged > 15_000 / LEAF_KEYS as u64, "{stats:?}");
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::limit::{
     Kind, Limit, MAX_KEY_OVERRIDES, MAX_LIMITS, MAX_PATTERN_OVERRIDES, MAX_RATE_PERIOD, OnPartition, Override, Quantity,
 };
 use crate::units::{MAX_AMOUNT, Parts, Tokens, WHOLE};
-use crate::{Index, Key, LimitId, Span};
+use crate::{Index, Key, LimitId, NodeId, Span};
 
 /// Removed limits whose counters are kept in case the name returns. The oldest go first.
 const MAX_TOMBSTONES: usize = 10_000;
@@ -32,6 +32,18 @@ pub struct ActiveLimit {
     /// The mode that `mode` becomes once every member has settled the entry given.
     pub next_mode: Option<(Mode, Index)>,
     pub write_offs: Vec<WriteOff>,
+    /// The retired members whose stock has been freed.
+    pub forgiven: BTreeSet<NodeId>,
+    pub superseded: Superseded,
+}
+
+/// Larger sizes of a stock that some member may still obey. If it is retired, they bound what it has spent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Superseded {
+    limits: Vec<Arc<Declared>>,
+    keys: BTreeMap<Key, u64>,
+    /// They are dropped once this entry is in force.
+    by: Index,
 }
 
 /// What a limit's share depends on.
@@ -110,6 +122,18 @@ impl Declared {
         class.checked_sub(1).map_or(&self.quantity, |position| &self.overrides[self.patterns[position]].quantity)
     }
 
+    fn quantity_for(&self, key: &Key) -> &Quantity {
+        let named = self.named.get(key).map(|&position| &self.overrides[position].quantity);
+        named.unwrap_or_else(|| self.class_quantity(self.class_of(key)))
+    }
+
+    /// False only if no key has more under `self` than under `other`.
+    fn may_exceed(&self, other: &Declared) -> bool {
+        self.quantity.size() > other.quantity.size()
+            || self.over.overage_cap() > other.over.overage_cap()
+            || self.overrides != other.overrides
+    }
+
     fn validate(&self) -> Result<(), Rejected> {
         if self.patterns.len() > MAX_PATTERN_OVERRIDES || self.named.len() > MAX_KEY_OVERRIDES {
             return Err(Rejected::Refused(format!("the limit {:?} has too many overrides", self.name)));
@@ -150,7 +174,7 @@ impl ActiveLimit {
     }
 
     pub fn quantity_for(&self, key: &Key) -> &Quantity {
-        self.own_quantity(key).unwrap_or_else(|| self.limit.class_quantity(self.limit.class_of(key)))
+        self.key_overrides.get(key).map_or_else(|| self.limit.quantity_for(key), |rule| &rule.quantity)
     }
 
     /// The most of a stock that the mesh may admit for a key: its size, and what may be billed beyond that.
@@ -158,12 +182,21 @@ impl ActiveLimit {
         self.quantity_for(key).size() + self.limit.over.overage_cap()
     }
 
+    /// The largest ceiling that any member may be obeying.
+    fn highest_ceiling(&self, key: &Key) -> u64 {
+        let own = self.key_overrides.get(key).map(|rule| &rule.quantity);
+        let ceiling =
+            |limit: &Arc<Declared>| own.unwrap_or_else(|| limit.quantity_for(key)).size() + limit.over.overage_cap();
+        let earlier = self.superseded.limits.iter().map(ceiling).chain(self.superseded.keys.get(key).copied());
+        earlier.fold(self.ceiling(key), u64::max)
+    }
+
     /// What retired members held of a key's stock in the window of that number.
     pub fn written_off(&self, key: &Key, window: i64) -> Tokens {
         self.write_offs.iter().fold(Tokens::ZERO, |lost, write_off| match write_off.sizes.quantity_for(key) {
             Quantity::Budget { calendar, .. } if window > calendar.window_at(write_off.wall_ms).number => lost,
             _ => {
-                lost + (Tokens::whole(write_off.sizes.ceiling(key)) - lost)
+                lost + (Tokens::whole(write_off.sizes.highest_ceiling(key)) - lost)
                     .max(Tokens::ZERO)
                     .portion(write_off.parts, WHOLE)
             }
@@ -181,7 +214,11 @@ impl Charter {
     fn limit_mut(&mut self, name: &str) -> Result<&mut ActiveLimit, Rejected> {
         let id = self.limit(name).ok_or_else(|| Rejected::UnknownLimit(name.to_owned()))?.id;
         self.to_settle.catalog = self.index;
-        Ok(Arc::make_mut(Arc::make_mut(&mut self.limits).get_mut(&id).expect("it was just found")))
+        Ok(self.active_mut(id))
+    }
+
+    fn active_mut(&mut self, id: LimitId) -> &mut ActiveLimit {
+        Arc::make_mut(Arc::make_mut(&mut self.limits).get_mut(&id).expect("callers have just found it"))
     }
 
     pub(super) fn change_catalog(&mut self, change: CatalogChange) -> Result<(), Rejected> {
@@ -203,7 +240,13 @@ impl Charter {
             let active = match by_name.get(&limit.name).filter(|_| !resets.contains(&limit.name)) {
                 Some(old) if old.limit.counts_like(&limit) => {
                     let first_size = Some(old.least_first_size());
-                    ActiveLimit { limit, removed: false, changed: self.index, first_size, ..(**old).clone() }
+                    let mut active =
+                        ActiveLimit { limit, removed: false, changed: self.index, first_size, ..(**old).clone() };
+                    if old.limit.quantity.kind() != Kind::Rate && old.limit.may_exceed(&active.limit) {
+                        active.superseded.limits.push(old.limit.clone());
+                        active.superseded.by = self.index;
+                    }
+                    active
                 }
                 Some(_) => return Err(Rejected::NeedsReset(limit.name.clone())),
                 None => {
@@ -219,6 +262,8 @@ impl Charter {
                         mode,
                         next_mode: None,
                         write_offs: Vec::new(),
+                        forgiven: BTreeSet::new(),
+                        superseded: Superseded::default(),
                     }
                 }
             };
@@ -244,6 +289,7 @@ impl Charter {
         name: &str,
         changes: Vec<(Key, Option<KeyOverride>)>,
     ) -> Result<(), Rejected> {
+        let index = self.index;
         let active = self.limit_mut(name)?;
         let mut added = 0;
         for (key, rule) in changes.iter().filter_map(|(key, rule)| Some((key, rule.as_ref()?))) {
@@ -254,12 +300,18 @@ impl Charter {
             return Err(Rejected::Refused(format!("a limit holds at most {MAX_KEY_OVERRIDES} overrides")));
         }
         active.first_size = Some(active.least_first_size());
-        let overrides = Arc::make_mut(&mut active.key_overrides);
+        let is_stock = active.limit.quantity.kind() != Kind::Rate;
         for (key, rule) in changes {
+            let before = is_stock.then(|| active.highest_ceiling(&key));
+            let overrides = Arc::make_mut(&mut active.key_overrides);
             match rule {
-                Some(rule) => overrides.insert(key, rule),
+                Some(rule) => overrides.insert(key.clone(), rule),
                 None => overrides.remove(&key),
             };
+            if let Some(before) = before.filter(|before| *before > active.ceiling(&key)) {
+                active.superseded.keys.insert(key, before);
+                active.superseded.by = index;
+            }
         }
         Ok(())
     }
@@ -272,6 +324,8 @@ impl Charter {
     }
 
     pub(super) fn write_off(&mut self, parts: Parts, wall_ms: i64) {
+        // It may leave the others in debt, which a pending lowering must wait for.
+        (self.last_reshuffle, self.to_settle.catalog) = (self.index, self.index);
         for active in
             Arc::make_mut(&mut self.limits).values_mut().filter(|active| active.limit.quantity.kind() != Kind::Rate)
         {
@@ -281,7 +335,9 @@ impl Charter {
     }
 
     pub(super) fn forgive(&mut self, name: &str) -> Result<(), Rejected> {
-        self.limit_mut(name)?.write_offs.clear();
+        let gone = self.fenced.iter().copied().filter(|node| !self.members.contains_key(node)).collect();
+        let active = self.limit_mut(name)?;
+        (active.write_offs, active.forgiven) = (Vec::new(), gone);
         Ok(())
     }
 
@@ -297,15 +353,20 @@ impl Charter {
             }
         };
         for (id, mode, next_mode) in self.limits.values().filter_map(step).collect::<Vec<_>>() {
-            let active = Arc::make_mut(Arc::make_mut(&mut self.limits).get_mut(&id).expect("it was just listed"));
+            let active = self.active_mut(id);
             (active.mode, active.next_mode) = (mode, next_mode);
             if next_mode.is_some() {
                 self.to_settle.shares = self.index;
             }
         }
-        let catalog_settled = self.present().map(|member| member.settled.catalog).min().unwrap_or(0);
-        if catalog_settled >= self.last_join {
+        // A retired member counts until what it may have spent has been written off.
+        let catalog_settled = self.members.values().map(|member| member.settled.catalog).min().unwrap_or(0);
+        if catalog_settled >= self.last_reshuffle {
             self.in_force = self.in_force.max(catalog_settled);
+        }
+        let is_outdated = |active: &&Arc<ActiveLimit>| (1..=self.in_force).contains(&active.superseded.by);
+        for id in self.limits.values().filter(is_outdated).map(|active| active.id).collect::<Vec<_>>() {
+            self.active_mut(id).superseded = Superseded::default();
         }
     }
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use entry::{CatalogChange, Entry, Identity, KeyOverride, Rejected, Settled};
-pub use limits::{ActiveLimit, Declared, Mode, WriteOff};
+pub use limits::{ActiveLimit, Declared, Mode, Superseded, WriteOff};
 use serde::{Deserialize, Serialize};
 
 use crate::units::Parts;
@@ -28,6 +28,8 @@ pub struct Charter {
     pub members: BTreeMap<NodeId, Member>,
     /// Retired ids, which never come back.
     pub fenced: BTreeSet<NodeId>,
+    /// Those of them that were drained first, and so passed on their debts.
+    pub drained: BTreeSet<NodeId>,
     /// What retired members were called, since their usage and audit records outlive them.
     former_names: BTreeMap<NodeId, String>,
     pub handovers: BTreeMap<u64, Handover>,
@@ -43,7 +45,8 @@ pub struct Charter {
     pub to_settle: Settled,
     /// Changes of limits up to this entry are in force at every member.
     pub in_force: Index,
-    last_join: Index,
+    /// The last join or write-off, which a pending change must also see settled.
+    last_reshuffle: Index,
     next_limit: u32,
     next_handover: u64,
 }
@@ -127,8 +130,9 @@ impl Charter {
 
     /// The members that a change of limits logged at `index` still waits for; none once it is in force.
     pub fn waiting_for(&self, index: Index) -> Vec<&Member> {
-        let behind = |member: &&Member| index > self.in_force && member.settled.catalog < index.max(self.last_join);
-        self.present().filter(behind).collect()
+        let behind =
+            |member: &&Member| index > self.in_force && member.settled.catalog < index.max(self.last_reshuffle);
+        self.members.values().filter(behind).collect()
     }
 
     /// Whether logging `settled` for `member` would move something on.

@@ -80,7 +80,7 @@ impl Charter {
             None => {
                 self.members.insert(identity.id, Member::new(identity, 0));
                 // A pending change now needs debts to be declared to the newcomer too.
-                (self.last_join, self.to_settle.catalog) = (self.index, self.index);
+                (self.last_reshuffle, self.to_settle.catalog) = (self.index, self.index);
             }
         }
         Ok(())
@@ -101,7 +101,10 @@ impl Charter {
 
     pub(super) fn retire(&mut self, node: NodeId, wall_ms: i64) -> Result<(), Rejected> {
         self.require_another(node)?;
+        let is_drained = self.is_drained(node);
         self.member_mut(node)?.standing = Standing::Retired { since: self.index, wall_ms };
+        self.drained.extend(is_drained.then_some(node));
+        self.to_settle.catalog = self.index;
         self.fenced.insert(node);
         self.former_names.insert(node, self.name_of(node));
         // Its loans of cover may still be alive, until their borrowers settle this entry.
@@ -213,7 +216,7 @@ impl Charter {
 
     /// Spreads retired members' shares in proportion, so that, with the write-off, nobody's stock grows.
     fn bequeath(&mut self) {
-        let settled = self.present().map(|member| member.settled.shares).min().unwrap_or(0);
+        let settled = self.present().map(|member| member.settled.shares.min(member.settled.catalog)).min().unwrap_or(0);
         let mut lost: Parts = 0;
         let mut latest_ms = i64::MIN;
         for member in self.members.values() {

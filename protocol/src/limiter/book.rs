@@ -36,6 +36,8 @@ pub(crate) struct Shard {
     pub table: Table,
     /// Set once the balances have been saved or erased: nothing more may be spent.
     pub closed: bool,
+    /// A key was as good as new only from then on, whatever an older reading of the clock says.
+    pub last_eviction: Time,
     pub allowed: u64,
     pub refused: u64,
     pub waived: u64,
@@ -54,6 +56,7 @@ impl Book {
                 terms: terms.clone(),
                 table,
                 closed: false,
+                last_eviction: Time::default(),
                 allowed: 0,
                 refused: 0,
                 waived: 0,
@@ -123,7 +126,7 @@ impl Book {
             if !shard.terms.is_rate() && self.forgotten.lock().contains(window) {
                 return Err(Refusal::ShareUnreachable);
             }
-            return Ok(self.insert(shard, shard.terms.fresh(key.clone(), window, now)));
+            return Ok(self.insert(shard, shard.terms.fresh(key.clone(), window, now.max(shard.last_eviction))));
         };
         let slot = &mut shard.table.slots[place];
         match shard.terms.is_rate() {

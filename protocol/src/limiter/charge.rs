@@ -9,7 +9,7 @@ use super::judge::Verdict;
 use super::slot::Slot;
 use super::terms::Terms;
 use super::turns::Tenant;
-use crate::journal::{Position, Writes};
+use crate::journal::{Journal, Position, Writes};
 use crate::limit::{Calendar, Kind, Period};
 use crate::meter::{Audit, Counter, Event, EventKind};
 use crate::request::{Charge, Decision, Refusal, Request};
@@ -29,7 +29,7 @@ fn is_stored(row: &Row<'_>, opened: &Opened, slot: &Slot, terms: &Terms) -> bool
 
 impl Locked<'_> {
     /// Marks the rows to charge, and says whether the answer must wait for the disk.
-    pub fn choose_charges(&mut self, request: &Request<'_>, is_allowed: bool) -> bool {
+    pub fn choose_charges(&mut self, request: &Request<'_>, is_allowed: bool, journal: &Journal) -> bool {
         let is_reservation = request.reserve_for.is_some();
         let mut is_written = is_allowed && is_reservation;
         self.each(|row, opened, slot, terms| {
@@ -37,8 +37,10 @@ impl Locked<'_> {
             // Stock that is let through is counted. A rate stays as a refusal would have left it.
             opened.is_charged =
                 (is_allowed && (!opened.verdict.is_lacking() || !terms.is_rate())) || is_reported_cost();
+            let is_unsynced = || terms.waits_for > 0 && terms.waits_for > journal.durable();
             let may_be_billed = || slot.overage(terms, row.need, Tokens::whole(row.need)) > 0;
-            is_written |= is_stored(row, opened, slot, terms) || (opened.is_charged && may_be_billed());
+            is_written |=
+                is_stored(row, opened, slot, terms) || (opened.is_charged && (may_be_billed() || is_unsynced()));
         });
         is_written
     }

@@ -71,7 +71,7 @@ impl Attempt {
 }
 
 impl<'a> Locked<'a> {
-    fn judge(rows: &'a [Row<'a>], case: Case<'_>, has_lease: bool) -> Locked<'a> {
+    fn judge(rows: &'a [Row<'a>], case: Case<'_>, limiter: &Limiter) -> Locked<'a> {
         let mut locked = Locked { rows, opened: SmallVec::new(), guards: SmallVec::new() };
         let (now, mut last) = (case.now, None);
         for row in rows {
@@ -85,7 +85,8 @@ impl<'a> Locked<'a> {
             let place = row.book.open(shard, row.hash, &row.key, window_number(window), now.time, row.limit.max_keys);
             let verdict = place.map_or_else(Verdict::Refused, |place| {
                 let slot = &mut shard.table.slots[place];
-                match slot.judge(&shard.terms, row, has_lease) {
+                // The slot may have been refilled past `now` while this thread was paused.
+                match slot.judge(&shard.terms, row, limiter.has_lease(slot.updated)) {
                     Verdict::Fits if slot.has_queue(row) && case.attempt.is_first() => Verdict::Short,
                     verdict => verdict,
                 }
@@ -191,7 +192,7 @@ impl Limiter {
     }
 
     fn decide(&self, case: Case<'_>, rows: &[Row<'_>], mut decision: Decision, memo: Option<Memo<'_>>) -> Outcome {
-        let mut locked = Locked::judge(rows, case, self.has_lease(case.now.time));
+        let mut locked = Locked::judge(rows, case, self);
         let fits = !locked.any(|_, verdict| verdict.is_lacking());
         if !fits {
             self.note_demand(&mut locked, case, Verdict::Short);
@@ -200,7 +201,7 @@ impl Limiter {
             }
         }
         let is_allowed = fits || !locked.any(|row, verdict| verdict.is_lacking() && row.limit.over.refuses());
-        let is_written = locked.choose_charges(case.request, is_allowed);
+        let is_written = locked.choose_charges(case.request, is_allowed, &self.journal);
         if is_written && let Some(obstacle) = self.obstacle_to_writing(case, rows, &decision) {
             return obstacle;
         }

@@ -6,7 +6,7 @@ use super::slot::Slot;
 use super::terms::Terms;
 use crate::units::{Parts, Tokens, WHOLE};
 
-/// Enough for a clock that has jumped to and fro; past it the oldest gaps are closed.
+/// Enough for a clock that has jumped to and fro; past it the narrowest gaps are closed.
 const MAX_FORGOTTEN_RANGES: usize = 32;
 
 /// Windows whose counters may have been dropped. None is ever started afresh, whatever the wall clock says.
@@ -52,14 +52,17 @@ impl Forgotten {
     pub fn merge(&mut self, other: &Forgotten) {
         self.0.extend(&other.0);
         self.0.sort_unstable();
-        let mut excess = self.0.len().saturating_sub(MAX_FORGOTTEN_RANGES);
         self.0.dedup_by(|next, kept| {
-            let joins = next.0 <= kept.1.saturating_add(1) || excess > 0;
-            if joins {
-                (kept.1, excess) = (kept.1.max(next.1), excess.saturating_sub(1));
+            let touches = next.0 <= kept.1.saturating_add(1);
+            if touches {
+                kept.1 = kept.1.max(next.1);
             }
-            joins
+            touches
         });
+        while self.0.len() > MAX_FORGOTTEN_RANGES {
+            let narrowest = (1..self.0.len()).min_by_key(|&next| self.0[next].0 - self.0[next - 1].1).unwrap_or(1);
+            self.0[narrowest - 1].1 = self.0.remove(narrowest).1;
+        }
     }
 }
 
@@ -70,7 +73,7 @@ mod tests {
     #[test]
     fn a_forgotten_window_stays_forgotten_and_a_jump_spares_the_windows_between() {
         let mut forgotten = Forgotten::default();
-        let windows: Vec<u32> = (0..100).map(|step| step * 3).chain([9_000]).collect();
+        let windows: Vec<u32> = (0..100).flat_map(|step| [step * 3, 9_000 + step * 3]).collect();
         windows.iter().for_each(|window| forgotten.add(*window));
         assert!(windows.iter().all(|window| forgotten.contains(*window)));
         assert!(!forgotten.contains(400) && forgotten.0.len() <= MAX_FORGOTTEN_RANGES);

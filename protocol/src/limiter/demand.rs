@@ -30,6 +30,8 @@ pub(crate) struct Inbox {
     pub waiters: Vec<Waiter>,
     pub errands: Vec<Errand>,
     pub responses: Vec<(NodeId, Ticket, Response)>,
+    /// The mesh has ended. What is posted is dropped, which tells its caller so.
+    pub is_closed: bool,
 }
 
 /// A request that holds nothing, and is tried again when tokens arrive.
@@ -217,6 +219,9 @@ impl Limiter {
 
     pub(crate) fn post(&self, add: impl FnOnce(&mut Inbox)) {
         let mut inbox = self.inbox.lock();
+        if inbox.is_closed {
+            return;
+        }
         let kinds = |inbox: &Inbox| {
             [
                 inbox.flagged.is_empty() && inbox.waiters.is_empty(),

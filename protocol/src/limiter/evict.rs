@@ -36,6 +36,7 @@ impl Book {
                 continue;
             }
             let mut slot = self.remove(shard, cursor.place);
+            shard.last_eviction = shard.last_eviction.max(slot.updated);
             if slot.signal().is_some() {
                 limiter.end_signal(&mut slot, &shard.terms);
             }

@@ -83,8 +83,10 @@ impl Reshape<'_> {
         let old = self.book.terms();
         let mut new = Terms::new(active.clone(), share, self.now);
         let is_redeclared = !Arc::ptr_eq(&old.active.limit, &active.limit) && old.active.limit != active.limit;
+        let is_forgiven = !new.is_rate() && old.active.forgiven != active.forgiven;
         let affects_all = is_redeclared
             || (old.own, old.frozen, void) != (new.own, new.frozen, Void::Nothing)
+            || is_forgiven
             || old.active.write_offs != active.write_offs;
         if !affects_all && Arc::ptr_eq(&old.active, active) {
             return;
@@ -96,15 +98,23 @@ impl Reshape<'_> {
         for (balance, _) in new.idle.balances.iter_mut().zip(&new.rules).filter(|(_, rule)| void.takes(rule)) {
             *balance = Tokens::ZERO;
         }
-        let keys = match is_redeclared || void == Void::Volatile {
+        let keys: Vec<Key> = match is_redeclared || void == Void::Volatile {
             true => named_keys(active).cloned().collect(),
             false => active.overrides_changed_since(&old.active).into_iter().cloned().collect(),
         };
-        let is_forgiven = active.write_offs.len() < old.active.write_offs.len();
+        let was_durable =
+            |key: &Key| Rule::of(old.active.quantity_for(key), old.overage_cap).is_some_and(|rule| rule.durable);
+        let stops_writing = match is_redeclared {
+            true => old.rules.iter().any(|rule| rule.durable) || named_keys(&old.active).any(was_durable),
+            false => void == Void::Nothing && keys.iter().any(was_durable),
+        };
+        if stops_writing {
+            new.waits_for = new.store_idle(self.journal);
+        }
         self.sweep(new, keys, affects_all, |slot, _, new| {
             if is_forgiven {
-                // What an adjustment has recovered for this key must not be freed twice.
-                slot.send(RECOVERED, (-slot.sent_to(|peer| peer == RECOVERED)).max(Tokens::ZERO));
+                // Undoing every transfer with the retired leaves the mesh exactly its limit, less what it has used.
+                slot.send(RECOVERED, -slot.sent_to(|peer| peer == RECOVERED || active.forgiven.contains(&peer)));
             }
             if new.is_rate() && void.takes(new.rule(slot)) {
                 slot.balance = slot.balance.min(Tokens::ZERO);
@@ -197,7 +207,8 @@ impl Reshape<'_> {
 
     /// Moves each shard to `new`, calling `change` with the old and new terms on its slots: on all of
     /// them, or on those of `keys`. A rate's `keys` are started first, under the old terms.
-    fn sweep(&mut self, new: Terms, keys: Vec<Key>, all: bool, mut change: impl FnMut(&mut Slot, &Terms, &Terms)) {
+    fn sweep(&mut self, mut new: Terms, keys: Vec<Key>, all: bool, mut change: impl FnMut(&mut Slot, &Terms, &Terms)) {
+        new.waits_for = new.waits_for.max(self.book.terms().waits_for);
         let (book, now, new) = (self.book, self.now, Arc::new(new));
         let mut keys_by_shard = vec![Vec::new(); book.shards.len()];
         for key in keys {

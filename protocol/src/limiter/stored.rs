@@ -9,7 +9,7 @@ use super::tally::Tally;
 use super::terms::{Idle, Terms};
 use crate::codec::DecodeError;
 use crate::disk::{Disk, Space};
-use crate::journal::{Journal, Writes};
+use crate::journal::{Journal, Position, Writes};
 use crate::units::Tokens;
 use crate::{Key, LimitId, NodeId, Time};
 
@@ -97,8 +97,8 @@ impl Slot {
 }
 
 impl Terms {
-    pub fn store_idle(&self, journal: &Journal) {
-        journal.append(|writes| writes.put(book_key(self.active.id, IDLE, &[]), &self.idle));
+    pub fn store_idle(&self, journal: &Journal) -> Position {
+        journal.append(|writes| writes.put(book_key(self.active.id, IDLE, &[]), &self.idle))
     }
 
     pub fn load_idle(&mut self, disk: &dyn Disk) -> Result<(), DecodeError> {

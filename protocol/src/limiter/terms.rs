@@ -7,6 +7,7 @@ use smol_str::SmolStr;
 
 use super::slot::Slot;
 use crate::charter::{ActiveLimit, Declared, Mode};
+use crate::journal::Position;
 use crate::limit::{Kind, Quantity, Rate};
 use crate::units::{GRAINS_PER_PART, Parts, Tokens, WHOLE};
 use crate::{Key, Span, Time};
@@ -51,6 +52,8 @@ pub(crate) struct Terms {
     /// A rule for each class; none for stock.
     pub rules: Vec<Rule>,
     pub idle: Idle,
+    /// Until this is durable a crash would bring back a rule whose balance is on disk, so answers wait for it.
+    pub waits_for: Position,
 }
 
 impl Rule {
@@ -95,6 +98,7 @@ impl Terms {
             idle: Idle { since: now, balances: vec![Tokens::ZERO; rules.len()], earlier: Vec::new() },
             rules,
             active,
+            waits_for: 0,
         }
     }
 

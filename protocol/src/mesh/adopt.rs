@@ -75,6 +75,10 @@ impl Mesh {
         if was != is {
             self.holder.next_renewal = now.time;
         }
+        if old.members.keys().any(|id| !self.charter.members.contains_key(id)) {
+            // Its debts may no longer stand.
+            self.dealings.wake_all(now.time);
+        }
         let newcomers = self.meet_peers();
         let arrivals = self.arrivals_since(old.index);
         let mut share = self.share_by_charter();

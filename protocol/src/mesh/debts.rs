@@ -11,10 +11,22 @@ impl Mesh {
     /// Tells every peer if this node has run into debt, or has got out of it.
     pub(super) fn review_debt(&mut self, now: Now, account: &Account) {
         let Some(book) = self.books.get(&account.limit) else { return };
+        let charter = &self.charter;
         let change = book.with_slot(&account.key, account.window, now.time, |slot, terms| {
             // A limit that never refuses has nothing to hold back, though its debt is made up all the same.
-            let owing = !terms.is_rate() && slot.free(terms) < Tokens::ZERO && terms.active.limit.over.refuses();
-            (owing != slot.debtors().contains(&self.id)).then(|| {
+            let is_absolved = |node: &NodeId| {
+                terms.active.forgiven.contains(node)
+                    || (charter.drained.contains(node) && !charter.members.contains_key(node))
+            };
+            if slot.debtors().iter().any(is_absolved) {
+                slot.extra_mut().debtors.retain(|debtor| !is_absolved(debtor));
+                self.journal.append(|writes| slot.store(terms, writes));
+            }
+            let has_declared = slot.debtors().contains(&self.id);
+            // A draining node's debts pass to its heir, and it cannot tell when every peer has heard of that.
+            let is_draining = || charter.members.get(&self.id).is_some_and(|me| me.draining);
+            let owing = !terms.is_rate() && (slot.free(terms) < Tokens::ZERO || (has_declared && is_draining()));
+            (owing != has_declared).then(|| {
                 slot.set_debtor(self.id, owing);
                 self.journal.append(|writes| slot.store(terms, writes));
                 owing

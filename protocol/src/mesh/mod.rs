@@ -36,6 +36,7 @@ use crate::disk::Disk;
 use crate::journal::{Journal, Position, Wake};
 pub use crate::limiter::Gift;
 use crate::limiter::book::{Book, window_number};
+use crate::limiter::demand::Inbox;
 use crate::limiter::directory::Directory;
 use crate::limiter::table::Hasher;
 use crate::limiter::terms::Share;
@@ -183,8 +184,7 @@ impl Mesh {
             watched: 0,
             outputs: VecDeque::new(),
         };
-        let _hold = journal.hold();
-        mesh.recover(disk, now)?;
+        journal.atomically(|| mesh.recover(disk, now))?;
         Ok(mesh)
     }
 
@@ -198,9 +198,7 @@ impl Mesh {
 
     /// Runs one input, unless the run has ended, with all its writes in one batch.
     fn step<T>(&mut self, input: impl FnOnce(&mut Mesh) -> T) -> Option<T> {
-        let journal = self.journal.clone();
-        let _hold = journal.hold();
-        (self.phase != Phase::Ended).then(|| input(self))
+        (self.phase != Phase::Ended).then(|| self.journal.clone().atomically(|| input(self)))
     }
 
     pub fn handle_message(&mut self, now: Now, from: NodeId, message: Message) {
@@ -345,6 +343,9 @@ impl Mesh {
     }
 
     fn end(&mut self) {
+        let abandoned =
+            std::mem::replace(&mut *self.limiter.inbox.lock(), Inbox { is_closed: true, ..Inbox::default() });
+        drop(abandoned);
         self.directories.clear();
         self.phase = Phase::Ended;
     }

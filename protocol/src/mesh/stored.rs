@@ -150,7 +150,7 @@ impl Mesh {
         }
         self.books.values().for_each(|book| book.save(&self.journal, now.time));
         self.abandon_requests(now);
-        // The books are closed, so no request can start to wait after this.
+
         let late = std::mem::take(&mut self.limiter.inbox.lock().waiters);
         late.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
         self.expire_waiters(now, Time(u64::MAX));

@@ -25,6 +25,7 @@ struct Usage {
     account: Account,
     used: u64,
     reserved: u64,
+    /// Negative for a debt.
     free: Tokens,
 }
 
@@ -52,8 +53,7 @@ impl Usage {
     }
 
     fn add_to(&self, slot: &mut Slot, donor: NodeId) {
-        let free = self.free.max(Tokens::ZERO);
-        slot.send(donor, -(Tokens::whole(self.used) + free));
+        slot.send(donor, -(Tokens::whole(self.used) + self.free));
         let used = slot.take(self.used);
         let reserved = self.reserved.min(used);
         slot.tally_mut().reserved += reserved;
@@ -62,7 +62,7 @@ impl Usage {
 }
 
 impl Limiter {
-    /// Gives up every record and all usage, and the free units of a node that has no share to carry them.
+    /// Gives up every record, all usage and debts, and the free units of a node that has no share to carry them.
     /// The caller holds the journal, and posts the pieces in the same batch.
     pub(crate) fn bequeath(&self, now: Now, heir: NodeId) -> Vec<Bequest> {
         let (mut desk, mut pieces) = (self.desk.lock(), Vec::new());
@@ -72,8 +72,8 @@ impl Limiter {
                 for slot in &mut shard.table.slots {
                     // Units of a key in debt go to a debtor only.
                     let is_stranded = shard.terms.own == 0 && slot.debtors().is_empty();
-                    let free = if is_stranded { slot.balance.max(Tokens::ZERO) } else { Tokens::ZERO };
-                    if slot.used > 0 || free > Tokens::ZERO {
+                    let free = if is_stranded { slot.balance } else { slot.free(&shard.terms).min(Tokens::ZERO) };
+                    if slot.used > 0 || free != Tokens::ZERO {
                         let (account, used, reserved) = (slot.account(book.id), slot.used, slot.reserved());
                         let usage = Usage { account, used, reserved, free };
                         usage.take_from(slot, heir);

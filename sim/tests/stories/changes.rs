@@ -3,6 +3,7 @@
 use quotamesh_protocol::Key;
 use quotamesh_protocol::charter::{CatalogChange, Entry, KeyOverride, Mode};
 use quotamesh_protocol::mesh::Message;
+use quotamesh_protocol::request::{Charge, Request};
 
 use crate::story::{KEEP, STOP, Story, THIRD, limits};
 
@@ -111,4 +112,17 @@ fn a_limit_that_becomes_durable_keeps_what_was_spent_through_a_crash() {
     story.crash(2);
     story.start_again(2);
     assert_eq!(story.holding(2).balance.floor(), 11);
+}
+
+#[test]
+fn a_rate_that_has_just_become_volatile_answers_only_once_the_change_is_on_disk() {
+    let mut story = Story::with_nodes(1, "rate = '60/h'");
+    let change = CatalogChange { base_version: 1, put: limits("rate = '60/min'"), ..CatalogChange::default() };
+    let answered_at_once = story.with_mesh(0, |mesh, now| {
+        let (index, epoch) = (mesh.charter().index + 1, mesh.charter().epoch);
+        mesh.handle_entry(now, index, epoch, Entry::Catalog(change)).unwrap();
+        let charges = [Charge { resource: "api", labels: &[("tenant", "eve")], amount: 60 }];
+        mesh.limiter().check(now, &Request { charges: &charges, ..Request::default() }, || Box::new(drop)).unwrap()
+    });
+    assert_eq!(answered_at_once, Some(None));
 }

@@ -8,4 +8,5 @@ mod leases;
 mod loans;
 mod requests;
 mod restarts;
+mod retirements;
 mod story;

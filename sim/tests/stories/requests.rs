@@ -1,7 +1,7 @@
 //! Faults that users of other rate limiters have reported, and the right answer to each.
 
 use quotamesh_protocol::Span;
-use quotamesh_protocol::request::Refusal;
+use quotamesh_protocol::request::{Charge, Refusal, Request};
 use quotamesh_sim::world::Ask;
 
 use crate::story::Story;
@@ -109,4 +109,20 @@ fn labels_that_would_join_alike_count_apart() {
     for (x, y, is_allowed) in [("a_b", "c", true), ("a", "b_c", true), ("a_b", "c", false)] {
         assert_eq!(story.decide(0, labelled("other", &[("x", x), ("y", y)])).is_allowed(), is_allowed);
     }
+}
+
+#[test]
+fn an_old_reading_of_the_clock_does_not_refill_an_evicted_key_early() {
+    let mut story = Story::with_nodes(1, "rate = '100/s'");
+    let stale = story.now(0);
+    let limiter = story.hosts[0].limiter().unwrap().clone();
+    let admits = |now| {
+        let charges = [Charge { resource: "api", labels: &[("tenant", "eve")], amount: 100 }];
+        let request = Request { charges: &charges, ..Request::default() };
+        limiter.check(now, &request, || Box::new(drop)).unwrap().unwrap().is_allowed()
+    };
+    assert!(admits(stale));
+    let limit = limiter.charter().limit("api").unwrap().id;
+    story.wait_until(|_| limiter.counts(limit).live_keys == 0);
+    assert!(admits(stale) && !admits(story.now(0)));
 }
