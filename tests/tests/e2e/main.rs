@@ -17,4 +17,5 @@ mod persistent;
 mod promises;
 mod proxies;
 mod rate_cases;
+mod readme;
 mod stored_format;
