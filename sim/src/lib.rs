@@ -8,6 +8,7 @@ pub mod fuzz;
 pub mod garble;
 mod metering;
 mod simulation;
+mod stock;
 pub mod world;
 
 pub use simulation::{Simulation, Workload};

@@ -18,6 +18,7 @@ pub mod metering;
 pub mod overrides;
 mod port;
 mod process;
+pub mod quotas;
 pub mod sample_data;
 pub mod scenarios;
 mod tool;

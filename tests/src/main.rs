@@ -1,7 +1,7 @@
 //! Long runs and benchmarks, against real processes.
 
 use clap::Parser;
-use quotamesh_tests::{bench, chaos, metering, overrides, sample_data, scenarios};
+use quotamesh_tests::{bench, chaos, metering, overrides, quotas, sample_data, scenarios};
 
 /// The node's own, so that floors and in-process figures compare with it.
 #[global_allocator]
@@ -30,6 +30,9 @@ enum Command {
     /// Usage metering at full size
     #[command(subcommand)]
     Meter(metering::Run),
+    /// Reservations: durability and fairness
+    #[command(subcommand)]
+    Quotas(quotas::Run),
     /// Time the loading of many overrides, one more edit, a restart and a check
     Overrides {
         #[arg(long, default_value_t = 100_000)]
@@ -52,6 +55,7 @@ async fn main() -> anyhow::Result<()> {
         Command::Floor(floor) => floor.serve().await,
         Command::SampleData => sample_data::remake().await,
         Command::Meter(run) => run.execute().await,
+        Command::Quotas(run) => run.execute().await,
         Command::Overrides { count, checks } => overrides::bench(count, checks).await,
     }
 }

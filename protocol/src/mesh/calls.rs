@@ -19,7 +19,7 @@ const MAX_KEPT_ANSWERS: usize = 65_536;
 const LOCAL_PATIENCE: Span = Span::from_millis(250);
 
 /// How often a drained node looks for what has reached it since.
-const BEQUEST_INTERVAL: Span = Span::from_secs(5);
+const BEQUEST_INTERVAL: Span = Span::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call(Speech);

@@ -101,7 +101,9 @@ impl Mesh {
     fn give_units(&mut self, slot: &mut Slot, terms: &Terms, to: NodeId, wish: Tokens) -> Option<Sent> {
         let tokens = wish.min(slot.free(terms));
         // Units of a key in debt go to a debtor only: another node may not have heard of the debt.
-        let may_give = slot.debtors().is_empty() || slot.debtors().contains(&to);
+        // A draining node has no other use for them, and may be retired before it can pass them on.
+        let is_staying = self.charter.members.get(&to).is_some_and(|member| !member.draining);
+        let may_give = (slot.debtors().is_empty() && is_staying) || slot.debtors().contains(&to);
         if tokens <= Tokens::ZERO || !may_give || self.peer_mut(to).ledger.is_backlogged() {
             return None;
         }

@@ -30,6 +30,7 @@ pub const WORKLOADS: &[(&str, f32, Builder)] = &[
     ("rates", 1.0, |random, setup| rates(random, setup, 0.6)),
     ("changes", 0.0, |random, setup| rates(random, setup, 1.0)),
     ("metering", 1.0, crate::metering::build),
+    ("stock", 1.0, crate::stock::build),
 ];
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -16,6 +16,7 @@ mod metering;
 mod persistent;
 mod promises;
 mod proxies;
+mod quotas;
 mod rate_cases;
 mod readme;
 mod stored_format;
