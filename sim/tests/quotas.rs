@@ -313,7 +313,8 @@ fn a_drained_node_hands_on_its_reservations_and_usage() {
     story.act(0, open, Action::Cancel).unwrap();
     story.act(1, kept, Action::Release { amounts: Amounts::All, request_id: None }).unwrap();
     story.pass(500);
-    assert!(story.reserve(1, "all", 90).is_some());
+    let all = story.ask(1, 90, Request { request_id: Some("all"), reserve_for: MINUTE, ..Request::default() });
+    assert!(all.as_ref().is_ok_and(Decision::is_allowed), "{all:?}");
 }
 
 #[test]

@@ -14,14 +14,21 @@ const MAX_FORGOTTEN_RANGES: usize = 32;
 pub(crate) struct Forgotten(Vec<(u32, u32)>);
 
 impl Slot {
-    /// The whole mesh's stock for this key, with what may be billed beyond the limit.
+    /// What the base shares add up to for this key, with what may be billed beyond the limit.
+    fn shared_stock(&self, terms: &Terms) -> Tokens {
+        Tokens::whole(terms.active.ceiling(&self.key)) - terms.active.written_off(&self.key, self.window.into())
+    }
+
+    /// The whole mesh's stock for this key. It steers estimates and trade, never a bound.
     pub fn stock(&self, terms: &Terms) -> Tokens {
-        let size = Tokens::whole(terms.active.ceiling(&self.key));
-        size - terms.active.written_off(&self.key, self.window.into())
+        let Some(restored) = self.tally().map(|tally| tally.restored).filter(|restored| *restored > Tokens::ZERO) else {
+            return self.shared_stock(terms);
+        };
+        (self.shared_stock(terms) + restored).min(Tokens::whole(terms.active.ceiling(&self.key)))
     }
 
     pub fn stock_share(&self, terms: &Terms, parts: Parts) -> Tokens {
-        self.stock(terms).portion(parts, WHOLE)
+        self.shared_stock(terms).portion(parts, WHOLE)
     }
 
     /// What could be spent here, leases and others' debts aside. Negative for a debt.

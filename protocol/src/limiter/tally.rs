@@ -31,6 +31,8 @@ pub(crate) struct Tally {
     pub unlogged: i64,
     /// Sent less received, for each peer. It tells what was lost with a retired one.
     pub sent: Vec<(NodeId, Tokens)>,
+    /// How much of the write-off adjustments have recovered, at whichever node.
+    pub restored: Tokens,
     /// When the sweep first saw that the window was over.
     #[serde(skip)]
     pub over_since: Option<Time>,

@@ -94,6 +94,7 @@ impl Limiter {
         let tenant = self.desk.lock().get(id).map(|record| record.tenant);
         match tenant {
             Some(tenant) => self.act_in_turn(now, tenant, id, action, done),
+            None if !self.is_member() => done(Err(Failed::not_a_member())),
             None => self.search(now, id, action, self.keepers(id), None, done),
         }
     }
@@ -107,6 +108,11 @@ impl Limiter {
         let mut members: Vec<_> = charter.present().collect();
         members.sort_by_key(|member| (member.identity.id == id.node, member.draining));
         members.into_iter().map(|member| member.identity.id).collect()
+    }
+
+    fn knows_of(&self, node: NodeId) -> bool {
+        let charter = self.charter.load();
+        charter.members.contains_key(&node) || charter.fenced.contains(&node)
     }
 
     fn search(
@@ -128,9 +134,9 @@ impl Limiter {
                     limiter.search(now, id, action, keepers, silent, done)
                 }
                 Some(Response::Acted(outcome)) => done(outcome),
-                // This node has yet to learn of the drain, so it does not know where to look.
-                Some(Response::HandedOn) if keepers.is_empty() => done(Err(Failed::busy())),
-                Some(Response::HandedOn) => limiter.search(now, id, action, keepers, silent, done),
+                // This node has yet to learn of a drain or a join, so it does not know where to look.
+                Some(Response::Elsewhere) if keepers.is_empty() || !limiter.knows_of(id.node) => done(Err(Failed::busy())),
+                Some(Response::Elsewhere) => limiter.search(now, id, action, keepers, silent, done),
                 _ => limiter.search(now, id, action, keepers, Some(keeper), done),
             }
         });

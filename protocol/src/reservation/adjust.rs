@@ -92,6 +92,8 @@ pub(crate) struct Survey {
 pub(crate) struct Instruction {
     /// What is left to do.
     most: u64,
+    /// What should be left of that for lost units, once all usage has been taken back.
+    beyond_usage: u64,
     /// For the first node, which writes the audit record: what the whole mesh had used.
     used_before: Option<u64>,
     /// For the last node, which recovers what was lost: what the others have sent to retired members.
@@ -104,6 +106,7 @@ struct Walk {
     /// Last first.
     ahead: Vec<NodeId>,
     used_before: Option<u64>,
+    beyond_usage: u64,
     others_sent: Tokens,
     adjusted: Adjusted,
     done: Done<Adjusted>,
@@ -214,8 +217,10 @@ impl Order {
         part.amount = instruction.most.min(slot.settled());
         slot.settle(-(part.amount as i64));
         let is_retired = |node: NodeId| !charter.members.contains_key(&node);
+        let written_off = terms.active.written_off(&slot.key, slot.window.into());
+        let tally = slot.tally_mut();
+        tally.restored = (tally.restored + Tokens::whole(instruction.beyond_usage)).min(written_off);
         if let Some(others_sent) = instruction.others_sent {
-            let written_off = terms.active.written_off(&slot.key, slot.window.into());
             let rounding = if written_off > Tokens::ZERO { ROUNDING } else { Tokens::ZERO };
             // Negative if a retired member handed on more usage than it had units for.
             let lost = written_off + rounding + others_sent + slot.sent_to(is_retired);
@@ -264,6 +269,9 @@ fn window_gone() -> Failed {
 impl Limiter {
     /// Adjusts a key in its current window. Every member must be within reach.
     pub fn adjust(&self, now: Now, adjustment: Adjustment, done: Done<Adjusted>) {
+        if !self.is_member() {
+            return done(Err(Failed::not_a_member()));
+        }
         let order = match adjustment.resolve(&self.charter.load(), now) {
             Ok(order) => order,
             Err(failed) => return done(Err(failed)),
@@ -289,6 +297,7 @@ impl Limiter {
         let Some(node) = walk.ahead.pop() else { return (walk.done)(Ok(walk.adjusted)) };
         let instruction = Instruction {
             most: walk.order.adjustment.change.most().saturating_sub(walk.adjusted.amount),
+            beyond_usage: walk.beyond_usage,
             used_before: walk.used_before.take(),
             others_sent: walk.ahead.is_empty().then_some(walk.others_sent),
         };
@@ -345,6 +354,7 @@ impl Walk {
         let used = surveys.iter().fold(0, |used: u64, (_, survey)| used.saturating_add(survey.settled));
         Walk {
             others_sent: others.map(|(_, survey)| survey.sent_to_retired).sum(),
+            beyond_usage: order.adjustment.change.most().saturating_sub(amount).saturating_sub(used),
             used_before: so_far.is_none().then_some(used),
             adjusted: Adjusted { amount, recovered, is_repeat },
             order,

@@ -30,8 +30,8 @@ pub(crate) enum Question {
 pub(crate) enum Response {
     Decided(Result<Decision, Invalid>),
     Acted(Result<Reservation, Failed>),
-    /// The node is draining, and another has its records.
-    HandedOn,
+    /// Another node has the reservation, if any does.
+    Elsewhere,
     Listed(Page),
     Surveyed(Result<Survey, Failed>),
     Adjusted(Result<Part, Failed>),
@@ -102,7 +102,7 @@ impl Limiter {
                         let done = Box::new(|outcome| respond(Response::Acted(outcome)));
                         return self.act_in_turn(now, tenant, id, action, done);
                     }
-                    (None, _) if heir_of(&self.charter.load(), self.id).is_some() => Response::HandedOn,
+                    (None, _) if self.points_elsewhere(id) => Response::Elsewhere,
                     (None, _) => Response::Acted(Err(Failed::no_reservation())),
                 }
             }
@@ -111,6 +111,17 @@ impl Limiter {
             Question::Adjust(order, instruction) => Response::Adjusted(self.adjust_here(now, &order, &instruction)),
         };
         self.journal.after(self.journal.end(), || respond(response));
+    }
+
+    /// Whether this node has handed its records on, or knows that the reservation's own node has not.
+    fn points_elsewhere(&self, id: ReservationId) -> bool {
+        let charter = self.charter.load();
+        let keeps_its_own = charter.present().any(|member| member.identity.id == id.node && !member.draining);
+        heir_of(&charter, self.id).is_some() || (keeps_its_own && id.node != self.id)
+    }
+
+    pub(super) fn is_member(&self) -> bool {
+        self.charter.load().members.contains_key(&self.id)
     }
 
     pub(super) fn members(&self) -> Vec<NodeId> {

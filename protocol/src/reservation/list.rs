@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Question, Response, Responses};
 use super::desk::{Desk, Tag};
-use super::{Done, Reservation, ReservationId, State};
+use super::{Done, Failed, Reservation, ReservationId, State};
 use crate::limiter::Limiter;
 use crate::limiter::turns::Tenant;
 use crate::request::{Invalid, MAX_LABELS};
@@ -104,6 +104,8 @@ impl Limiter {
             return done(Err(Invalid::field("count", format!("a page holds 1 to {MAX_PAGE}")).into()));
         } else if search.labels.len() > MAX_LABELS {
             return done(Err(Invalid::field("where", format!("name at most {MAX_LABELS} labels")).into()));
+        } else if !self.is_member() {
+            return done(Err(Failed::not_a_member()));
         }
         let then = move |_: &Limiter, _, responses| done(Ok(merge(responses, most)));
         self.ask(now, Tenant::default(), self.members(), Question::List(search), Span::ZERO, then);

@@ -145,6 +145,10 @@ impl Failed {
         Failed::Unknown("no reservation has this id, or it has been forgotten".to_owned())
     }
 
+    fn not_a_member() -> Failed {
+        Failed::Unreachable("this node has yet to join its mesh; try again, or at another".to_owned())
+    }
+
     pub fn busy() -> Failed {
         Failed::Unreachable("the node is stopping, or has too many requests waiting; try again".to_owned())
     }
