@@ -21,7 +21,8 @@ impl Slot {
 
     /// The whole mesh's stock for this key. It steers estimates and trade, never a bound.
     pub fn stock(&self, terms: &Terms) -> Tokens {
-        let Some(restored) = self.tally().map(|tally| tally.restored).filter(|restored| *restored > Tokens::ZERO) else {
+        let Some(restored) = self.tally().map(|tally| tally.restored).filter(|restored| *restored > Tokens::ZERO)
+        else {
             return self.shared_stock(terms);
         };
         (self.shared_stock(terms) + restored).min(Tokens::whole(terms.active.ceiling(&self.key)))

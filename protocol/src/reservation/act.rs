@@ -135,7 +135,9 @@ impl Limiter {
                 }
                 Some(Response::Acted(outcome)) => done(outcome),
                 // This node has yet to learn of a drain or a join, so it does not know where to look.
-                Some(Response::Elsewhere) if keepers.is_empty() || !limiter.knows_of(id.node) => done(Err(Failed::busy())),
+                Some(Response::Elsewhere) if keepers.is_empty() || !limiter.knows_of(id.node) => {
+                    done(Err(Failed::busy()))
+                }
                 Some(Response::Elsewhere) => limiter.search(now, id, action, keepers, silent, done),
                 _ => limiter.search(now, id, action, keepers, Some(keeper), done),
             }
