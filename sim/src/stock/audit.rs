@@ -115,12 +115,17 @@ fn compare_reservations(record: &Record, listing: &[Reservation], has_lost_a_dis
 /// P4 and P6: each counter is the sum of what was admitted, each once, and of nothing that was refused.
 fn compare_counter(world: &World, record: &Record, listing: &[Reservation], active: &ActiveLimit, org: &str) -> Judged {
     let (limit, mut least, mut most) = (&active.limit, 0, 0);
+    let mut refundable = 0;
     for reservation in listing.iter().filter(|it| shares_key(limit, org, &it.labels[0].1)) {
         for line in reservation.lines.iter().filter(|line| line.resource == limit.resource) {
-            least += match limit.quantity.kind() {
+            let amount = match limit.quantity.kind() {
                 Kind::Budget => i128::from(line.committed.unwrap_or(0)),
                 _ => i128::from(line.held),
             };
+            least += amount;
+            if reservation.request_id.parse().is_ok_and(|job| record.may_be_refunded(limit, job)) {
+                refundable += amount;
+            }
         }
     }
     for (adjustment, amount) in record.adjustments.values() {
@@ -129,11 +134,11 @@ fn compare_counter(world: &World, record: &Record, listing: &[Reservation], acti
             least += sign * i128::from(amount.unwrap_or(0));
         }
     }
-    most += least;
-    for History { job, unrefused, admitted, charges } in record.jobs.iter().filter(|it| it.job.ttl.is_none()) {
+    (least, most) = (least - refundable, most + least);
+    for History { job, unrefused, admitted, .. } in record.jobs.iter().filter(|it| it.job.ttl.is_none()) {
         let amount = i128::from(job.amount(&limit.resource) * u64::from(shares_key(limit, org, job.org)));
         let at_one_node = |tries: &u64| if record.members_changed { *tries } else { (*tries).min(1) };
-        least += amount * i128::from((*charges).max(u64::from(!admitted.is_empty())));
+        least += amount * i128::from(!admitted.is_empty());
         most += amount * i128::from(unrefused.values().map(at_one_node).sum::<u64>());
     }
     let is_short = |period| matches!(period, Period::Second | Period::Minute);

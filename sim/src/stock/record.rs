@@ -218,11 +218,21 @@ impl Record {
             .try_for_each(|active| self.judge_admission(world, &active.limit, job, wall_ms))
     }
 
+    /// Whether two nodes may have charged the job to this budget, so that a meter refunds one of them.
+    pub fn may_be_refunded(&self, limit: &Limit, job: usize) -> bool {
+        let tries = &self.jobs[job].unrefused;
+        let has_two_deciders = tries.len() > 1 || (self.members_changed && tries.values().any(|tries| *tries > 1));
+        limit.quantity.kind() == Kind::Budget && has_two_deciders
+    }
+
     /// P3. Of all that is certainly held now, the last to be admitted was admitted since `job` began.
     fn judge_admission(&self, world: &World, limit: &Limit, job: &Job, wall_ms: i64) -> Judged {
         let here = window(limit, wall_ms);
         let counts = |other: &Job, wall_ms| {
-            other.amount(&limit.resource) > 0 && shares_key(limit, job.org, other.org) && window(limit, wall_ms) == here
+            !self.may_be_refunded(limit, other.number)
+                && other.amount(&limit.resource) > 0
+                && shares_key(limit, job.org, other.org)
+                && window(limit, wall_ms) == here
         };
         let held_by = |known: &Known| known.least_held(limit, world.time());
         let own = self.reservations.values().filter(|known| known.job.number == job.number).map(held_by).min();
