@@ -10,7 +10,7 @@ use quotamesh_protocol::reservation::{Action, Adjustment, Change, Reservation, S
 use quotamesh_protocol::{Now, Span, Time};
 
 use super::ORGS;
-use super::limits::{BYTES, JOBS};
+use super::limits::{BYTES, JOBS, STOCKS};
 use super::record::{History, Judged, Record, ceiling, shares_key, stocks};
 use super::wire::{Heard, Sent, What, Wire};
 use crate::checks::Recovery;
@@ -158,7 +158,11 @@ impl Audit {
 
     pub fn hear(&mut self, sent: &Sent, heard: Heard) -> Judged {
         match (self.stage, heard) {
-            (_, Heard::Listed(Ok(listing))) if listing.missing.is_empty() => self.listing = Some(listing.reservations),
+            (_, Heard::Listed(Ok(listing))) if listing.missing.is_empty() => {
+                // Other workloads reserve too.
+                let is_ours = |reservation: &Reservation| STOCKS.contains(&&*reservation.lines[0].resource);
+                self.listing = Some(listing.reservations.into_iter().filter(is_ours).collect());
+            }
             (Stage::Proving(asked), Heard::Decided(outcome)) => {
                 if (*outcome).as_ref().is_ok_and(|decision| decision.is_allowed()) != (asked < self.amounts.len()) {
                     return Err(format!("of the last units {:?}, {sent:?} gets {outcome:?}", self.amounts));
