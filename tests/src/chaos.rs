@@ -71,6 +71,8 @@ struct Nemesis<'a> {
     cluster: &'a Cluster,
     random: Rng,
     states: Vec<State>,
+    /// Faults are dealt from a shuffled deck, so that even a short run meets most kinds.
+    deck: Vec<Fault>,
     counts: BTreeMap<Fault, usize>,
     began: Instant,
 }
@@ -81,8 +83,12 @@ impl Nemesis<'_> {
     }
 
     async fn strike(&mut self) {
+        if self.deck.is_empty() {
+            self.deck.extend(FAULTS);
+            self.random.shuffle(&mut self.deck);
+        }
         let (count, relay) = (self.states.len(), &self.cluster.relay);
-        let (fault, number) = (FAULTS[self.random.usize(..FAULTS.len())], self.random.usize(..count));
+        let (fault, number) = (self.deck.pop().expect("it has just been filled"), self.random.usize(..count));
         let (node, other) = (&self.cluster[number], (number + self.random.usize(1..count)) % count);
         match (fault, self.states[number]) {
             (Fault::Kill, State::Up | State::Paused) => {
@@ -140,7 +146,9 @@ impl Nemesis<'_> {
 
     async fn rage(&mut self, duration: Duration, lease: Duration) {
         while self.began.elapsed() < duration {
-            self.strike().await;
+            for _ in 0..self.random.u8(1..=2) {
+                self.strike().await;
+            }
             // Mostly brief, and now and then long enough for a lease to be reclaimed.
             sleep(lease.mul_f64(0.05 + 2.0 * self.random.f64().powi(2))).await;
             self.mend(0.6);
@@ -168,7 +176,7 @@ impl Chaos {
         let (cluster, first_month) = (Cluster::start(plan).await, months_since_year_zero());
         let (mut random, states) = (Rng::with_seed(self.seed), vec![State::Up; plan.nodes]);
         let (counts, began) = (BTreeMap::new(), Instant::now());
-        let mut nemesis = Nemesis { cluster: &cluster, random: random.fork(), states, counts, began };
+        let mut nemesis = Nemesis { cluster: &cluster, random: random.fork(), states, deck: Vec::new(), counts, began };
         let clients = keys.each_ref().map(|keys| keys[0].greedy(&cluster.nodes, 3 * Duration::from(self.pause)));
         tokio::select! {
             () = nemesis.rage(self.duration.into(), self.lease.into()) => {}

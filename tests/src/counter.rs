@@ -81,19 +81,23 @@ impl Counter {
         sample
     }
 
-    /// An open loop: each request leaves at its time, whether or not earlier ones have been answered.
-    pub async fn play(&self, nodes: &[Arc<Process>], arrivals: &[Arrival]) {
-        let (began, mut in_flight) = (tokio::time::Instant::now(), JoinSet::new());
+    /// An open loop: each request leaves at its time, whether or not earlier ones have been answered. Gives
+    /// the most by which one left late.
+    pub async fn play(&self, nodes: &[Arc<Process>], arrivals: &[Arrival]) -> Duration {
+        let (began, mut in_flight, mut lag) = (tokio::time::Instant::now(), JoinSet::new(), Duration::ZERO);
         for arrival in arrivals {
-            sleep_until(began + (arrival.at - Time(0)).into()).await;
+            let due = began + (arrival.at - Time(0)).into();
+            sleep_until(due).await;
             while in_flight.try_join_next().is_some() {}
             if in_flight.len() >= MAX_IN_FLIGHT {
                 in_flight.join_next().await;
             }
+            lag = lag.max(due.elapsed());
             let (counter, node, amount) = (self.clone(), nodes[arrival.node].clone(), arrival.tokens() as u64);
             in_flight.spawn(async move { _ = counter.ask(&node, amount).await });
         }
         in_flight.join_all().await;
+        lag
     }
 
     /// Two greedy clients at each node: one that never waits for a loan, and a slower one that does.

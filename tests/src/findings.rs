@@ -1,6 +1,7 @@
 //! The figures of a run, each held against what it should be.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::Counter;
 
@@ -32,6 +33,7 @@ impl Findings {
         let (over, worst) = worst.max_by(|one, other| one.0.total_cmp(&other.0)).expect("there is a counter");
         let (name, admitted) = (&worst.limit.name, counters.iter().map(|counter| counter.admitted()).sum::<u64>());
         let closest = match over > 0.0 {
+            _ if admitted == 0 => "empty, which shows nothing".to_owned(),
             true => format!("{over:.1} over the bound (key {}), and {allowance} more are allowed", worst.tenant),
             false => format!("{:.1} under the bound", over.abs()),
         };
@@ -41,6 +43,11 @@ impl Findings {
         if let Some(error) = errors.next() {
             self.promise(false, format!("{name}: {} answered {}", error.node, error.status));
         }
+    }
+
+    /// An open loop that fell far behind was not the load that it was meant to be, and the machine was too busy.
+    pub fn punctual(&mut self, lag: Duration) {
+        self.target(lag < Duration::from_secs(1), format!("the load ran at most {lag:.0?} late (under 1s)"));
     }
 
     pub fn misses(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Millions of live keys: the memory that they take, and the latency of checks among them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -18,13 +19,23 @@ const BYTES_WANTED: f64 = 100.0;
 const TAIL_WANTED: Duration = Duration::from_millis(2);
 /// A node finds an idle key within a few seconds, and its allocator takes a few more to return the pages.
 const EVICTION: Duration = Duration::from_secs(20);
+/// A key that has spent half of a node's share starts to borrow, which is another workload.
+const MOST_WITHOUT_BORROWING: u64 = 27;
 
-/// Makes `count` keys at a node that earns a token a second, each live for `seconds`.
-async fn fill(node: &Process, count: u64, seconds: u64) -> anyhow::Result<()> {
-    let work = Work::new(Template::batch(&check("api", seconds), 100), Keys::Each(0..count), 4);
-    let elapsed = work.pass(node.http.address).await?.all_admitted()?.elapsed;
-    ensure!(elapsed.as_secs() < seconds, "the first keys were idle again before the last were made, after {elapsed:?}");
-    Ok(())
+pub async fn live_keys(node: &Process) -> f64 {
+    let metrics = node.admin.get("/metrics").await.text;
+    let series = metrics.lines().filter(|line| line.starts_with("quotamesh_limit_live_keys"));
+    series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}
+
+/// Makes keys at a node that earns a token a second, each live for `seconds`. Gives how many are live at the end,
+/// which on a slow machine is fewer.
+async fn fill(node: &Process, keys: Range<u64>, seconds: u64) -> anyhow::Result<f64> {
+    let work = Work::new(Template::batch(&check("api", seconds), 100), Keys::Each(keys), 4);
+    work.pass(node.http.address).await?.all_admitted()?;
+    let live = live_keys(node).await;
+    ensure!(live > 0.0, "the node reports no live key");
+    Ok(live)
 }
 
 /// Long enough for a node to make them all, and short of the minute in which a volatile bucket fills.
@@ -37,12 +48,12 @@ pub async fn memory(cores: Cores, count: u64, until_idle: bool, findings: &mut F
     let pid = cluster[0].id()?;
     let resident = || anyhow::Ok(memory_bytes(pid, "VmRSS")? as f64);
     // Buffers and code that any load needs are not the keys'.
-    fill(&cluster[0], 1_000, lifetime(0)).await?;
+    fill(&cluster[0], count..count + 1_000, lifetime(0)).await?;
     let empty = resident()?;
-    fill(&cluster[0], count, lifetime(count)).await?;
-    let (taken, filled) = (resident()? - empty, Instant::now());
-    let each = taken / count as f64;
-    findings.target(each <= BYTES_WANTED, format!("memory: {each:.0} bytes for each of {count} keys (at most 100)"));
+    let live = fill(&cluster[0], 0..count, lifetime(count)).await?;
+    let (taken, filled) = ((resident()? - empty).max(1.0), Instant::now());
+    let each = taken / live;
+    findings.target(each <= BYTES_WANTED, format!("memory: {each:.0} bytes for each of {live} keys (at most 100)"));
     if until_idle {
         let given_back = || anyhow::Ok(1.0 - (resident()? - empty) / taken);
         while given_back()? < 0.8 && filled.elapsed() < Duration::from_secs(lifetime(count)) + EVICTION {
@@ -64,8 +75,8 @@ pub async fn tail(cores: Cores, count: u64, duration: Duration, findings: &mut F
     let new_keys = Work { keys: Keys::Each(count..u64::MAX), ..among(10) };
     judge_tail("while tables grow", new_keys.drive(address, half, 2 * duration).await?, findings)?;
 
-    let (began, life) = (Instant::now(), lifetime(count));
-    fill(node, count, life).await?;
+    let (began, life) = (Instant::now(), lifetime(count).min(MOST_WITHOUT_BORROWING));
+    let live = fill(node, 0..count, life).await?;
     let epoch = async || node.mesh_view().await["epoch"].as_u64().unwrap_or(0);
     // Until the oldest keys have been evicted for a while.
     let (first_epoch, length) =
@@ -76,7 +87,7 @@ pub async fn tail(cores: Cores, count: u64, duration: Duration, findings: &mut F
     cluster[1].admin.post("/v1/catalog/apply", &json!({"file": file, "wait_ms": 60_000})).await.expect(200);
     let tally = load.await?;
     let leaders = epoch().await - first_epoch;
-    judge_tail(&format!("with {count} keys, eviction, a new rate and {leaders} changes of leader"), tally, findings)
+    judge_tail(&format!("with {live} keys, eviction, a new rate and {leaders} changes of leader"), tally, findings)
 }
 
 fn judge_tail(when: &str, tally: Tally, findings: &mut Findings) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ use quotamesh_protocol::Span;
 use quotamesh_protocol::catalog::notation::parse_span;
 
 use super::driver::{Pace, Work};
+use super::many_keys::live_keys;
 use super::wire::{Keys, Template, check};
 use crate::footprint::{disk_bytes, memory_bytes};
 use crate::{Cluster, Findings, Plan, Process, limit_text};
@@ -36,9 +37,7 @@ pub struct Soak {
 
 /// In the order of [`GAUGES`].
 async fn read(node: &Process) -> anyhow::Result<[f64; 4]> {
-    let metrics = node.admin.get("/metrics").await.text;
-    let series = metrics.lines().filter(|line| line.starts_with("quotamesh_limit_live_keys"));
-    let keys = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum();
+    let keys = live_keys(node).await;
     let transfers = node.admin.get("/debug/ledger?page_size=1").await.expect(200)["transfer_count"].as_f64();
     let [memory, disk] = [memory_bytes(node.id()?, "VmRSS")?, disk_bytes(&node.data_dir())];
     Ok([memory as f64 / f64::from(1 << 20), disk as f64 / f64::from(1 << 20), keys, transfers.unwrap_or(0.0)])

@@ -151,26 +151,28 @@ impl Lab {
         let limits = limit_text("api", "rate = '60/min'; max_wait = '30s'");
         let cluster = mesh(self.cores, Plan { limits: &limits, distant: true, ..Plan::default() }).await?;
         let (pid, connections) = (cluster[0].id()?, keys.div_ceil(1_000).min(100) as usize);
+        let empty = memory_bytes(pid, "VmHWM")? as f64;
         let work = Work::new(Template::batch(&check("api", 50), 1_000), Keys::Each(0..keys), connections);
         let (cpu, tally) = cost(pid, work.pass(cluster[0].http.address)).await?;
         Ok(vec![
             flat("µs of the borrower's CPU a key", cpu),
             linear("ms until all are answered", tally.elapsed.as_secs_f64() * 1e3),
             flat("% refused", 100.0 * tally.refusals as f64 / tally.decisions as f64),
-            flat("bytes a key at the peak", memory_bytes(pid, "VmHWM")? as f64 / keys as f64),
+            flat("bytes a key at the peak", (memory_bytes(pid, "VmHWM")? as f64 - empty) / tally.decisions as f64),
         ])
     }
 
     async fn reservations(&self, count: u64) -> anyhow::Result<Vec<Figure>> {
         let cluster = self.alone(&limit_text("api", "concurrent = 10")).await?;
         let (node, pid, mut body) = (&cluster[0], cluster[0].id()?, check("api", 1));
+        let empty = memory_bytes(pid, "VmRSS")? as f64;
         (body["request_id"], body["ttl_ms"]) = (ID.into(), 3_600_000.into());
         let work = Work::new(Template::post("/v1/reservations", &body), Keys::Each(0..count), 256);
         let (cpu, tally) = cost(pid, work.pass(node.http.address)).await?;
         tally.all_admitted()?;
         let mut figures = vec![
             flat("µs of CPU each", cpu),
-            flat("bytes each", memory_bytes(pid, "VmRSS")? as f64 / count as f64),
+            flat("bytes each", (memory_bytes(pid, "VmRSS")? as f64 - empty) / count as f64),
             flat("ms to list a page", query(&node.http, "/v1/reservations").await),
         ];
         figures.extend(restarts(node).await);
@@ -216,9 +218,10 @@ impl Lab {
 }
 
 /// Each command that talks to a node, and how much more it has to read when the node holds ten times as much.
-const COMMANDS: [(&str, f64); 14] = [
+const COMMANDS: [(&str, f64); 15] = [
     ("status", 1.0),
     ("ledger", 1.0),
+    ("explain tokens tenant=KEY", 1.0),
     ("member list", 1.0),
     ("limits show", 1.0),
     ("limits history", 1.0),

@@ -77,6 +77,7 @@ async fn lapse(stop: &Counter, node: &Process, cut: Instant) -> Instant {
 
 fn first_whole_second(counter: &Counter, nodes: &[Arc<Process>], cut: Instant) -> String {
     let at = |second| cut + Duration::from_secs(second);
-    let is_whole = |second: &u64| counter.share_served(nodes, at(*second)..at(second + 1)) >= 0.95;
-    (1..cut.elapsed().as_secs()).find(is_whole).map_or("no time".to_owned(), |second| format!("{second}s"))
+    // Greedy clients take tokens in lumps, so one second alone says little.
+    let is_whole = |from: &u64| (2..5).all(|length| counter.share_served(nodes, at(*from)..at(from + length)) >= 0.95);
+    (2..cut.elapsed().as_secs()).find(is_whole).map_or("no time".to_owned(), |second| format!("{second}s"))
 }

@@ -68,8 +68,9 @@ pub(super) async fn rotation(length: Length) -> Findings {
     let cluster = length.cluster(&[keep, stop], &[("--rotate-every", length.pick("4s", "8s"))]).await;
     let first = epoch(&cluster).await;
     let load = arrivals(keep, length.pick(0.3, 0.9), Spread::Skewed, length.seconds(6, 40));
-    tokio::join!(keep.play(&cluster.nodes, &load), stop.play(&cluster.nodes, &load));
+    let (lag, _) = tokio::join!(keep.play(&cluster.nodes, &load), stop.play(&cluster.nodes, &load));
     let (mut findings, changes) = (Findings::default(), epoch(&cluster).await - first);
+    findings.punctual(lag);
     findings.target(changes >= 3, format!("{changes} changes of leader under skewed load (at least 3)"));
     until("the leader changes", async || epoch(&cluster).await > first).await;
     count_refusals(length, &mut findings, [keep, stop]);
@@ -90,8 +91,9 @@ pub(super) async fn failover(length: Length) -> Findings {
         cluster.leader().await;
         killed.elapsed()
     };
-    let (_, _, leaderless) = tokio::join!(keep.play(&survivors, &load), stop.play(&survivors, &load), kill);
+    let (lag, _, leaderless) = tokio::join!(keep.play(&survivors, &load), stop.play(&survivors, &load), kill);
     let mut findings = Findings::default();
+    findings.punctual(lag);
     findings.target(leaderless < length.lease(), format!("a new leader after {leaderless:.1?} (within the lease)"));
     count_refusals(length, &mut findings, [keep, stop]);
     findings

@@ -31,8 +31,9 @@ pub(super) async fn shifting(length: Length) -> Findings {
 
 async fn against_central_bucket(length: Length, counter: &Counter, load: &[Arrival]) -> Findings {
     let cluster = length.cluster(&[counter], &[]).await;
-    counter.play(&cluster.nodes, load).await;
+    let lag = counter.play(&cluster.nodes, load).await;
     let (mut findings, samples) = (Findings::default(), counter.samples());
+    findings.punctual(lag);
     let answered = samples.iter().filter(|sample| sample.status != 0).count();
     let quick = samples.iter().filter(|sample| sample.answered - sample.sent < LOCAL).count();
     let quick = 100.0 * quick as f64 / load.len() as f64;
