@@ -31,7 +31,7 @@ pub struct Soak {
     #[arg(long, default_value = "30m", value_parser = parse_span)]
     duration: Span,
     /// New keys a second, at each node
-    #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(50..=1_000_000))]
     keys: u32,
 }
 
@@ -51,9 +51,12 @@ impl Soak {
         let (duration, began, mut loads) = (Duration::from(self.duration), Instant::now(), Vec::new());
         for (number, node) in (0..).zip(&cluster.nodes) {
             for (name, _, amount, share) in CHURN {
-                let work =
-                    Work::new(Template::batch(&check(name, amount), BATCH), Keys::Each(number << 48..u64::MAX), 16);
-                loads.push(work.drive(node.http.address, Pace::Background(share * f64::from(self.keys)), duration));
+                let rate = share * f64::from(self.keys);
+                // A node closes a connection that is slow to send its first request, so a light load has few.
+                let connections = (rate as usize / BATCH).clamp(1, 16);
+                let keys = Keys::Each(number << 48..u64::MAX);
+                let work = Work::new(Template::batch(&check(name, amount), BATCH), keys, connections);
+                loads.push(work.drive(node.http.address, Pace::Background(rate), duration));
             }
         }
         println!(
