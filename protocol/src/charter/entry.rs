@@ -101,6 +101,8 @@ pub struct Settled {
     pub shares: Index,
     /// It obeys the limits as of this entry, and every peer knows of its debts.
     pub catalog: Index,
+    /// Its wall clock at the time, so that a write-off does not rest on one clock.
+    pub wall_ms: i64,
 }
 
 /// Why an entry changed nothing.

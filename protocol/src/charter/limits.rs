@@ -61,11 +61,21 @@ pub enum Mode {
 /// Stock that retired members held, which counts as spent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WriteOff {
+    pub retired: BTreeSet<NodeId>,
     pub parts: Parts,
     /// Windows that start later are whole again.
     pub wall_ms: i64,
     /// The sizes at that time: lowering a limit later must not shrink what may have been spent.
     pub sizes: Arc<ActiveLimit>,
+}
+
+impl WriteOff {
+    pub(crate) fn covers(&self, key: &Key, window: i64) -> bool {
+        match self.sizes.quantity_for(key) {
+            Quantity::Budget { calendar, .. } => window <= calendar.window_at(self.wall_ms).number,
+            _ => true,
+        }
+    }
 }
 
 /// A limit with its overrides sorted for look-up.
@@ -193,14 +203,13 @@ impl ActiveLimit {
 
     /// What retired members held of a key's stock in the window of that number.
     pub fn written_off(&self, key: &Key, window: i64) -> Tokens {
-        self.write_offs.iter().fold(Tokens::ZERO, |lost, write_off| match write_off.sizes.quantity_for(key) {
-            Quantity::Budget { calendar, .. } if window > calendar.window_at(write_off.wall_ms).number => lost,
-            _ => {
-                lost + (Tokens::whole(write_off.sizes.highest_ceiling(key)) - lost)
-                    .max(Tokens::ZERO)
-                    .portion(write_off.parts, WHOLE)
-            }
-        })
+        self.write_offs.iter().filter(|write_off| write_off.covers(key, window)).fold(
+            Tokens::ZERO,
+            |lost, write_off| {
+                let left = Tokens::whole(write_off.sizes.highest_ceiling(key)) - lost;
+                lost + left.max(Tokens::ZERO).portion(write_off.parts, WHOLE)
+            },
+        )
     }
 }
 
@@ -323,14 +332,14 @@ impl Charter {
         self.change_overrides(name, changes)
     }
 
-    pub(super) fn write_off(&mut self, parts: Parts, wall_ms: i64) {
+    pub(super) fn write_off(&mut self, parts: Parts, wall_ms: i64, retired: &BTreeSet<NodeId>) {
         // It may leave the others in debt, which a pending lowering must wait for.
         (self.last_reshuffle, self.to_settle.catalog) = (self.index, self.index);
         for active in
             Arc::make_mut(&mut self.limits).values_mut().filter(|active| active.limit.quantity.kind() != Kind::Rate)
         {
             let sizes = Arc::new(ActiveLimit { write_offs: Vec::new(), ..(**active).clone() });
-            Arc::make_mut(active).write_offs.push(WriteOff { parts, wall_ms, sizes });
+            Arc::make_mut(active).write_offs.push(WriteOff { retired: retired.clone(), parts, wall_ms, sizes });
         }
     }
 

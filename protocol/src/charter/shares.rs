@@ -174,6 +174,9 @@ impl Charter {
     pub(super) fn settle(&mut self, node: NodeId, settled: Settled) -> Result<(), Rejected> {
         let index = self.index;
         let known = &mut self.member_mut(node)?.settled;
+        if settled.shares >= known.shares {
+            known.wall_ms = settled.wall_ms;
+        }
         known.shares = known.shares.max(settled.shares.min(index));
         known.catalog = known.catalog.max(settled.catalog.min(index));
         Ok(())
@@ -223,12 +226,12 @@ impl Charter {
             match member.standing {
                 Standing::Retired { since, .. } if since > settled => return,
                 Standing::Retired { wall_ms, .. } => (lost, latest_ms) = (lost + member.base, latest_ms.max(wall_ms)),
-                Standing::Good => {}
+                Standing::Good => latest_ms = latest_ms.max(member.settled.wall_ms),
                 // Cover for it may include a share that it was handing to the retired member.
                 Standing::Reclaimed | Standing::Returning { .. } => return,
             }
         }
-        self.members.retain(|id, _| !self.fenced.contains(id));
+        let retired = self.members.extract_if(.., |id, _| self.fenced.contains(id)).map(|(id, _)| id).collect();
         if lost == 0 {
             return;
         }
@@ -239,7 +242,7 @@ impl Charter {
         let remainder = WHOLE - self.members.values().map(|member| member.base).sum::<Parts>();
         self.members.values_mut().max_by_key(|member| member.base).expect("the last member is never retired").base +=
             remainder;
-        self.write_off((lost + remainder * self.members.len() as Parts).min(WHOLE), latest_ms);
+        self.write_off((lost + remainder * self.members.len() as Parts).min(WHOLE), latest_ms, &retired);
     }
 
     /// Plans the handovers that leave equal shares with the members that stay.
@@ -284,7 +287,10 @@ mod tests {
 
     fn settle(charter: &mut Charter, nodes: &[u64]) {
         for &node in nodes {
-            log(charter, Entry::Settle(NodeId(node), Settled { shares: charter.index, catalog: charter.index }));
+            log(
+                charter,
+                Entry::Settle(NodeId(node), Settled { shares: charter.index, catalog: charter.index, wall_ms: 0 }),
+            );
         }
     }
 

@@ -10,7 +10,7 @@ use super::counter::Forgotten;
 use super::slot::{Account, Slot};
 use super::tally::RECOVERED;
 use super::terms::{Rule, Share, Terms};
-use crate::charter::ActiveLimit;
+use crate::charter::{ActiveLimit, WriteOff};
 use crate::journal::Journal;
 use crate::units::{Parts, Tokens, WHOLE};
 use crate::{Index, Key, LimitId, NodeId, Time};
@@ -111,7 +111,17 @@ impl Reshape<'_> {
         if stops_writing {
             new.waits_for = new.store_idle(self.journal);
         }
+        let is_new =
+            |write_off: &&WriteOff| old.active.write_offs.iter().all(|known| known.retired != write_off.retired);
+        let write_offs: Vec<&WriteOff> = active.write_offs.iter().filter(is_new).collect();
         self.sweep(new, keys, affects_all, |slot, _, new| {
+            for write_off in &write_offs {
+                // A member whose clock ran ahead may have given units of a window that now starts whole.
+                if !write_off.covers(&slot.key, slot.window.into()) {
+                    let received = -slot.sent_to(|peer| write_off.retired.contains(&peer));
+                    slot.send(RECOVERED, received.max(Tokens::ZERO));
+                }
+            }
             if is_forgiven {
                 // Undoing every transfer with the retired leaves the mesh exactly its limit, less what it has used.
                 slot.send(RECOVERED, -slot.sent_to(|peer| peer == RECOVERED || active.forgiven.contains(&peer)));
@@ -229,7 +239,12 @@ impl Reshape<'_> {
                 let before = (slot.balance, slot.debtors().len());
                 if new.is_rate() {
                     slot.refill(&old, now);
+                    let capacity = slot.capacity(&old);
                     new.classify(slot);
+                    // While frozen, how much of the capacity is still out on loan is unknown, so clipping is not enough.
+                    if old.frozen && new.frozen && slot.capacity(&new) < capacity {
+                        slot.balance = slot.balance.min(Tokens::ZERO);
+                    }
                 }
                 change(slot, &old, &new);
                 let is_stale = if new.is_rate() {

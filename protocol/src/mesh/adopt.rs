@@ -193,6 +193,7 @@ impl Mesh {
 
     /// Moves `settled` on as far as is true, and hands over what is planned once all loans are back.
     pub(super) fn settle(&mut self, now: Now) {
+        self.settled.wall_ms = now.wall_ms;
         let before = self.settled;
         if self.has_donation_to_make() {
             self.recalling = [true; 2];

@@ -25,7 +25,9 @@ impl Mesh {
             let has_declared = slot.debtors().contains(&self.id);
             // A draining node's debts pass to its heir, and it cannot tell when every peer has heard of that.
             let is_draining = || charter.members.get(&self.id).is_some_and(|me| me.draining);
-            let owing = !terms.is_rate() && (slot.free(terms) < Tokens::ZERO || (has_declared && is_draining()));
+            let owing = !terms.is_rate()
+                && terms.active.limit.over.refuses()
+                && (slot.free(terms) < Tokens::ZERO || (has_declared && is_draining()));
             (owing != has_declared).then(|| {
                 slot.set_debtor(self.id, owing);
                 self.journal.append(|writes| slot.store(terms, writes));

@@ -35,7 +35,7 @@ pub(super) struct Party {
     pub own: f64,
     pub balance: f64,
     pub spent: f64,
-    /// How much of `spent` is only a guess from its demand.
+    /// How much of `spent` is only a guess, from its demand or from an old report.
     pub drained: f64,
     pub rate: f64,
     pub demand: f64,
@@ -210,6 +210,10 @@ impl Mesh {
                 }
             };
             market.spent_elsewhere += standing.spent - drained;
+            // Stock may have been freed since, and the report of that lost.
+            if scale.is_stock && view.is_some_and(|view| now - view.heard > REFRESH.scaled(4, 1)) {
+                drained = standing.spent;
+            }
             if can_trade && self.can_trade_with(peer, terms, now) {
                 market.parties.push(Party { drained, ..scale.party(peer.id, own, standing, view.is_some()) });
             } else {

@@ -120,10 +120,11 @@ impl Mesh {
         let is_full = scale.is_stock || market.parties.iter().all(|party| party.spent <= scale.trifle());
         let linger = seconds(if slot.loans().is_empty() { 2.0 } else { scale.fill_time().max(2.0) });
         let is_idle = now.time - dealing.last_busy >= linger;
-        let mut sent = self.return_unwanted(now.time, slot, terms, is_idle && is_full);
-        if sent.is_empty() && !(is_idle && is_full) && market.parties.len() > 1 {
-            let just_given = dealing.last_given.is_some_and(|given| now.time - given < seconds(0.5 * scale.round_trip));
-            sent = self.carry_out(slot, terms, &market, policy::plan(&market, just_given));
+        let pause = dealing.last_given.map_or(Span::ZERO, |given| given + seconds(0.5 * scale.round_trip) - now.time);
+        let mut sent = self.return_unwanted(now.time, slot, terms, is_idle);
+        let has_debtor = scale.is_stock && market.parties.iter().any(|party| party.balance < 0.0);
+        if sent.is_empty() && (!is_idle || has_debtor) && market.parties.len() > 1 {
+            sent = self.carry_out(slot, terms, &market, policy::plan(&market, pause > Span::ZERO));
         }
         if !sent.is_empty() {
             note_sent(dealing, sent, now.time);
@@ -154,10 +155,14 @@ impl Mesh {
         signal.alarm = if dealing.demand > 0.0 { alarm } else { Tokens::ZERO };
         let mut wait = match (is_busy, is_full) {
             (true, _) => seconds(scale.interval()),
+            _ if is_idle => QUIET_INTERVAL,
             (false, false) => seconds(scale.fill_time() / 8.0).clamp(seconds(scale.interval()), QUIET_INTERVAL),
-            (false, true) if is_idle => QUIET_INTERVAL,
+
             (false, true) => (dealing.last_busy + linger - now.time).min(QUIET_INTERVAL),
         };
+        if pause > Span::ZERO {
+            wait = wait.min(pause);
+        }
         if let Some(line) = line {
             let own_refill = terms.is_rate().then(|| slot.time_to_hold(terms, line.first_need)).flatten();
             wait = wait.min(seconds(scale.round_trip + 0.02)).min(own_refill.unwrap_or(wait));
@@ -317,7 +322,10 @@ fn differs(scale: Scale, expected: KeyStanding, actual: KeyStanding) -> bool {
     (expected.claim, expected.is_refusing) != (actual.claim, actual.is_refusing)
         || expected.rate.abs_diff(actual.rate) > WHOLE / 50
         || (!scale.is_stock && (capacity(expected) - capacity(actual)).abs() > scale.size / 32.0)
-        || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
+        || (scale.is_stock && (expected.spent - actual.spent).abs() > tolerance.max(0.5))
+ || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
         || (demand > 0.0) != (old_demand > 0.0)
+ // Room without rate is never filled, however little it is.
+ || (expected.rate > 0 && actual.rate == 0)
         || demand_gap > 0.05 * scale.rate + 0.15 * old_demand.min(scale.rate)
 }

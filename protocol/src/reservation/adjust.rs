@@ -276,9 +276,18 @@ impl Limiter {
             Ok(order) => order,
             Err(failed) => return done(Err(failed)),
         };
+        self.survey_all(now, order, false, done);
+    }
+
+    fn survey_all(&self, now: Now, order: Order, is_finished: bool, done: Done<Adjusted>) {
         let question = Question::Survey(order.clone());
-        self.ask(now, OPERATOR, self.members(), question, Span::ZERO, |limiter, now, responses| {
+        self.ask(now, OPERATOR, self.members(), question, Span::ZERO, move |limiter, now, responses| {
+            let has_ended = |(_, survey): &(NodeId, Survey)| survey.done.is_some_and(|part| part.is_last);
             match limiter.surveys(responses) {
+                // Another copy of the request may have ended meanwhile, after some nodes had answered.
+                Ok(surveys) if !is_finished && surveys.iter().any(has_ended) => {
+                    limiter.survey_all(now, order, true, done)
+                }
                 Ok(surveys) => limiter.walk(now, Walk::after(order, &surveys, done)),
                 Err(failed) => done(Err(failed)),
             }

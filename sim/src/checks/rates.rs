@@ -172,7 +172,7 @@ impl Counter {
     fn most_that_is_left(&self, world: &World, last_upheaval: Index) -> Option<f64> {
         let mut left = 0.0;
         for (node, host) in world.hosts.iter().enumerate() {
-            if host.echoes_until >= world.time() {
+            if host.echoes_until >= world.time() || world.holds_echoes(node) {
                 return None;
             } else if host.destroyed {
                 continue;

@@ -34,6 +34,7 @@ pub struct Host {
     pub last_arrival: Time,
     /// Until then, messages from a process that has ended may still arrive.
     pub echoes_until: Time,
+    paused_since: Time,
     pub(super) follower: Follower,
     pub(super) process: Option<Process>,
     /// The reading that went to disk with the last batch.
@@ -93,6 +94,7 @@ impl Host {
             destroyed: false,
             last_arrival: Time(0),
             echoes_until: Time(0),
+            paused_since: Time(0),
             follower: Follower::default(),
             process: None,
             stored_reading: reading,
@@ -218,7 +220,16 @@ impl World {
         self.announce(Notice::Closed { node, cleanly });
     }
 
+    /// Whether messages from a process that has ended may be waiting for this node's pause to end.
+    pub fn holds_echoes(&self, node: usize) -> bool {
+        let host = &self.hosts[node];
+        host.pause().is_some() && self.hosts.iter().any(|other| other.echoes_until >= host.paused_since)
+    }
+
     pub fn pause(&mut self, node: usize, pause: Pause) {
+        if self.hosts[node].pause().is_none() {
+            self.hosts[node].paused_since = self.time();
+        }
         if let Some(process) = &mut self.hosts[node].process {
             process.pause = Some(pause);
             self.note(format_args!("n{node} pauses: {pause:?}"));
@@ -227,6 +238,9 @@ impl World {
 
     /// Ends a pause. What waited comes a moment later, so a request may get in first.
     pub fn resume(&mut self, node: usize) {
+        if self.holds_echoes(node) {
+            self.hosts[node].echoes_until = self.hosts[node].echoes_until.max(self.time() + Span(4));
+        }
         let Some(process) = self.hosts[node].process.as_mut().filter(|process| process.pause.is_some()) else { return };
         (process.pause, process.alarm) = (None, None);
         for input in std::mem::take(&mut process.backlog).into_iter().chain([Input::Deadline]) {

@@ -9,4 +9,5 @@ mod loans;
 mod requests;
 mod restarts;
 mod retirements;
+mod seeds;
 mod story;

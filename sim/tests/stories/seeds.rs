@@ -1,0 +1,19 @@
+//! Seeds that once broke a promise. A change to what a seed picks makes them ordinary seeds, which must pass too.
+
+use quotamesh_sim::fuzz::{self, Options};
+
+#[test]
+fn seeds_that_found_bugs_pass() {
+    let found = [
+        ("rates", 3_658, "room without rate, too small to report, was never filled"),
+        ("rates", 6_096, "a frozen lender kept tokens in lent capacity through a lowering"),
+        ("stock", 274, "units from a retired member outlived their write-off"),
+        ("stock", 472, "one slow clock ended a write-off early"),
+        ("stock", 954, "a repeated adjustment reported a part of its amount"),
+        ("stock", 1_438, "freed stock was not reported, so the last unit was refused"),
+    ];
+    for (workload, seed, bug) in found {
+        let outcome = fuzz::run(seed, Options { only: Some(workload), ..Options::default() });
+        assert_eq!(outcome.result.err(), None, "{bug}");
+    }
+}
