@@ -56,6 +56,8 @@ pub struct Member {
     pub identity: Identity,
     pub base: Parts,
     pub draining: bool,
+    /// The entry that began the drain. Settling it says that the member's usage and records have been passed on.
+    drain_index: Index,
     pub standing: Standing,
     /// Raised by each reclaim.
     pub generation: u64,

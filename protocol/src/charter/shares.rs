@@ -15,7 +15,15 @@ fn equal_share(total: Parts, count: usize, position: usize) -> Parts {
 
 impl Member {
     fn new(identity: Identity, base: Parts) -> Member {
-        Member { identity, base, draining: false, standing: Standing::Good, generation: 0, settled: Settled::default() }
+        Member {
+            identity,
+            base,
+            draining: false,
+            drain_index: 0,
+            standing: Standing::Good,
+            generation: 0,
+            settled: Settled::default(),
+        }
     }
 }
 
@@ -27,7 +35,9 @@ impl Charter {
 
     /// Whether a draining member has handed over all of its share.
     pub fn is_drained(&self, node: NodeId) -> bool {
-        self.members.get(&node).is_some_and(|member| member.draining && member.base == 0)
+        self.members
+            .get(&node)
+            .is_some_and(|member| member.draining && member.base == 0 && member.settled.catalog >= member.drain_index)
             && self.handovers.values().all(|handover| handover.from != node && handover.to != node)
     }
 
@@ -95,7 +105,12 @@ impl Charter {
 
     pub(super) fn drain(&mut self, node: NodeId) -> Result<(), Rejected> {
         self.require_another(node)?;
-        self.member_mut(node)?.draining = true;
+        let index = self.index;
+        let member = self.member_mut(node)?;
+        if !member.draining {
+            (member.draining, member.drain_index) = (true, index);
+        }
+        self.to_settle.catalog = index;
         Ok(())
     }
 

@@ -223,8 +223,12 @@ impl Mesh {
 
     fn obeys_the_catalog(&self) -> bool {
         let mut unacknowledged = self.peers.values().flat_map(|peer| &peer.ledger.unacknowledged);
+        // A draining node bequeaths once it has no loan out, even if it has no share to hand over.
+        let is_draining = self.charter.members.get(&self.id).is_some_and(|me| me.draining);
+        let has_passed_on = !is_draining || (self.settled.shares == self.charter.index && !self.is_bequeathing());
         // A share on its way here may hide a debt.
         self.directories.is_empty()
+            && has_passed_on
             && self.charter.handovers.values().all(|handover| handover.to != self.id || handover.done.is_some())
             && !unacknowledged.any(|transfer| matches!(transfer.cargo, Cargo::Debt { owing: true, .. }))
     }

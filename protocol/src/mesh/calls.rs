@@ -200,7 +200,7 @@ impl Mesh {
         pending.chain(late).for_each(|errand| errand.finish(&self.limiter, now));
     }
 
-    fn is_bequeathing(&self) -> bool {
+    pub(super) fn is_bequeathing(&self) -> bool {
         let mut unacknowledged = self.peers.values().flat_map(|peer| &peer.ledger.unacknowledged);
         heir_of(&self.charter, self.id).is_some()
             && unacknowledged.any(|transfer| matches!(transfer.cargo, Cargo::Bequest(_)))

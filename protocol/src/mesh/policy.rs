@@ -53,7 +53,7 @@ impl Scale {
 /// debts and claims, so that views which disagree cannot bounce a share to and fro at the speed of the link.
 pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
     let mut plans = vec![Plan::default(); market.parties.len()];
-    let claimants = rank_claimants(&market.parties);
+    let mut claimants = rank_claimants(&market.parties);
     let weights = weights(market);
     let (floors, left) = meet_claims(market, &claimants, &mut plans);
     if just_given {
@@ -61,6 +61,8 @@ pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
     }
     share_tokens(market, &floors, left, &weights, &mut plans);
     if !market.scale.is_stock {
+        // Capacity must stay with the claims that tokens have gone to.
+        claimants.sort_by_key(|(place, _)| floors[*place] == 0.0);
         let floors = share_capacity(market, &claimants, &weights, &mut plans);
         share_rate(market, &floors, &mut plans);
     }
@@ -71,6 +73,8 @@ pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
 fn rank_claimants(parties: &[Party]) -> Vec<(usize, f64)> {
     let mut claims: Vec<_> =
         parties.iter().enumerate().filter_map(|(place, party)| Some((place, party.id, party.claim?))).collect();
+    // A refused client that has gone quiet keeps what has been gathered for it, and draws nothing more.
+    claims.retain(|(place, _, claim)| *place == 0 || claim.is_waiting || parties[*place].demand > 0.0);
     claims.sort_by_key(|(_, id, claim)| (!claim.is_waiting, claim.since_ms, *id));
     claims.into_iter().map(|(place, _, claim)| (place, claim.tokens)).collect()
 }
@@ -138,7 +142,7 @@ fn share_tokens(market: &Market, floors: &[f64], left: f64, weights: &[f64], pla
     for (place, party) in
         parties.iter().enumerate().skip(1).filter(|(place, party)| party.balance < LOW_WATER * targets[*place])
     {
-        let is_wanted = party.demand > 0.0 || party.claim.is_some();
+        let is_wanted = party.demand > 0.0 || party.claim.is_some_and(|claim| claim.is_waiting);
         let more = (my_part(&gaps, place) - plans[place].tokens).min(if is_wanted { mine } else { surplus.min(mine) });
         let least = if scale.is_stock { 1.0 } else { scale.size / 512.0 };
         if more >= least || (more > 0.0 && plans[place].tokens > 0.0) {

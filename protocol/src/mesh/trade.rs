@@ -322,7 +322,7 @@ fn differs(scale: Scale, expected: KeyStanding, actual: KeyStanding) -> bool {
     (expected.claim, expected.is_refusing) != (actual.claim, actual.is_refusing)
         || expected.rate.abs_diff(actual.rate) > WHOLE / 50
         || (!scale.is_stock && (capacity(expected) - capacity(actual)).abs() > scale.size / 32.0)
-        || (scale.is_stock && (expected.spent - actual.spent).abs() > tolerance.max(0.5))
+        || (scale.is_stock && (actual.spent < expected.spent || actual.spent - expected.spent > tolerance.max(0.5)))
  || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
         || (demand > 0.0) != (old_demand > 0.0)
  // Room without rate is never filled, however little it is.

@@ -114,7 +114,8 @@ struct Walk {
 
 fn roll(charter: &Charter, limit: LimitId) -> Digest {
     let write_offs = charter.limits.get(&limit).map(|active| active.write_offs.len());
-    digest(&(charter.members.keys().collect::<Vec<_>>(), &charter.fenced, write_offs))
+    let members: Vec<_> = charter.members.iter().map(|(id, member)| (id, member.draining)).collect();
+    digest(&(members, &charter.fenced, write_offs))
 }
 
 impl Change {
@@ -196,7 +197,7 @@ impl Order {
     /// What has been done here already, by this node or by one that it took over from.
     fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Option<Part>, Failed> {
         if self.roll != roll(charter, self.limit) || charter.present().count() != charter.members.len() {
-            return Err(Failed::Unreachable("the mesh's members are changing; it is safe to try again".to_owned()));
+            return Err(members_changing());
         }
         let (identity, content) = self.digests();
         desk.find(identity).try_fold(None, |sum: Option<Part>, record| match record.body {
@@ -262,6 +263,14 @@ impl Order {
     }
 }
 
+fn is_draining(charter: &Charter, node: NodeId) -> bool {
+    charter.members.get(&node).is_some_and(|member| member.draining)
+}
+
+fn members_changing() -> Failed {
+    Failed::Unreachable("the mesh's members are changing; it is safe to try again".to_owned())
+}
+
 fn window_gone() -> Failed {
     Failed::Unreachable("a node no longer keeps this window; check the clocks, and try again".to_owned())
 }
@@ -288,7 +297,11 @@ impl Limiter {
                 Ok(surveys) if !is_finished && surveys.iter().any(has_ended) => {
                     limiter.survey_all(now, order, true, done)
                 }
-                Ok(surveys) => limiter.walk(now, Walk::after(order, &surveys, done)),
+                Ok(mut surveys) => {
+                    let charter = limiter.charter.load();
+                    surveys.sort_by_key(|(node, _)| !is_draining(&charter, *node));
+                    limiter.walk(now, Walk::after(order, &surveys, done));
+                }
                 Err(failed) => done(Err(failed)),
             }
         });
@@ -336,6 +349,10 @@ impl Limiter {
         let (charter, mut desk) = (self.charter.load(), self.desk.lock());
         if let Some(part) = order.done_at(&desk, &charter)? {
             return Ok(part);
+        }
+        // Usage that is added to a draining node might come too late to be passed on.
+        if is_draining(&charter, self.id) && matches!(order.adjustment.change, Change::Import(_)) {
+            return if instruction.others_sent.is_some() { Err(members_changing()) } else { Ok(Part::default()) };
         }
         let mut done = None;
         let changed = self.change_counters(now.time, &[order.account()], |counters, writes| {

@@ -132,6 +132,13 @@ fn compare_counter(world: &World, record: &Record, listing: &[Reservation], acti
         if adjustment.limit == limit.name && adjustment.labels[0].1 == org {
             let sign = if matches!(adjustment.change, Change::Import(_)) { 1 } else { -1 };
             least += sign * i128::from(amount.unwrap_or(0));
+            // One that was never acknowledged may have been carried out in part.
+            match adjustment.change {
+                _ if amount.is_some() => {}
+                Change::Import(asked) => most += i128::from(asked),
+                Change::Credit(asked) => refundable += i128::from(asked),
+                Change::Reset => refundable += i128::from(u64::MAX),
+            }
         }
     }
     (least, most) = (least - refundable, most + least);

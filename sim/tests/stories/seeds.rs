@@ -7,6 +7,10 @@ fn seeds_that_found_bugs_pass() {
     let found = [
         ("rates", 3_658, "room without rate, too small to report, was never filled"),
         ("rates", 6_096, "a frozen lender kept tokens in lent capacity through a lowering"),
+        ("rates", 854, "two refused claims passed capacity to and fro for an hour"),
+        ("stock", 3_449, "a member with no share counted as drained before it had passed on its reservations"),
+        ("stock", 3_723, "a small credit was not reported"),
+        ("stock", 4_644, "an import at a drained member was lost with it"),
         ("stock", 274, "units from a retired member outlived their write-off"),
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
