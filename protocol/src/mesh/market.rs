@@ -210,8 +210,9 @@ impl Mesh {
                 }
             };
             market.spent_elsewhere += standing.spent - drained;
-            // Stock may have been freed since, and the report of that lost.
-            if scale.is_stock && view.is_some_and(|view| now - view.heard > REFRESH.scaled(4, 1)) {
+            // Stock may have been freed since, and the report of that lost. A node with demand keeps asking.
+            let trust = if me.demand > 0.0 { REFRESH.scaled(4, 1) } else { REFRESH.scaled(1, 2) };
+            if scale.is_stock && view.is_some_and(|view| now - view.heard > trust) {
                 drained = standing.spent;
             }
             if can_trade && self.can_trade_with(peer, terms, now) {

@@ -170,10 +170,10 @@ impl Audit {
                 let is_ours = |reservation: &Reservation| STOCKS.contains(&&*reservation.lines[0].resource);
                 self.listing = Some(listing.reservations.into_iter().filter(is_ours).collect());
             }
-            (Stage::Proving(asked), Heard::Decided(outcome)) => {
-                if (*outcome).as_ref().is_ok_and(|decision| decision.is_allowed()) != (asked < self.amounts.len()) {
-                    return Err(format!("of the last units {:?}, {sent:?} gets {outcome:?}", self.amounts));
-                }
+            (Stage::Proving(asked), Heard::Decided(outcome))
+                if (*outcome).as_ref().is_ok_and(|decision| decision.is_allowed()) != (asked < self.amounts.len()) =>
+            {
+                return Err(format!("of the last units {:?}, {sent:?} gets {outcome:?}", self.amounts));
             }
             (Stage::Resting(_), Heard::Adjusted(Err(_))) => self.stage = Stage::Resetting,
             _ => {}

@@ -11,6 +11,7 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 3_449, "a member with no share counted as drained before it had passed on its reservations"),
         ("stock", 3_723, "a small credit was not reported"),
         ("stock", 4_644, "an import at a drained member was lost with it"),
+        ("stock", 1_156, "a lost report left freed stock looking used"),
         ("stock", 274, "units from a retired member outlived their write-off"),
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
