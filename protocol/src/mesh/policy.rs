@@ -121,7 +121,8 @@ fn meet_claims(market: &Market, claimants: &[(usize, f64)], plans: &mut [Plan]) 
         left -= floors[place];
         let gift = match place {
             0 => claim,
-            _ if claim > parties[place].balance => claim - parties[place].balance + scale.trifle(),
+            // A report cannot show that the last crumb is missing.
+            _ if claim + scale.trifle() > parties[place].balance => claim - parties[place].balance + scale.trifle(),
             _ => 0.0,
         };
         plans[place].tokens += gift.min(mine);

@@ -186,7 +186,11 @@ impl Mesh {
         }
         dealing.refusal = match refused {
             Some(need) if asked > Tokens::ZERO => {
-                let earn = || slot.time_to_hold(terms, need).or_else(|| terms.rule(slot).time_to_earn(WHOLE, need));
+                // A sliver of the rate would promise a far-off time, but the claim draws the rest of it here.
+                let earn = || {
+                    let soonest = terms.rule(slot).time_to_earn(WHOLE, need)?;
+                    Some(slot.time_to_hold(terms, need).map_or(soonest, |promised| promised.min(soonest.scaled(4, 1))))
+                };
                 let until = now.time + terms.is_rate().then(earn).flatten().unwrap_or_default() + RETRY_GRACE;
                 Some(StandingRefusal {
                     need,

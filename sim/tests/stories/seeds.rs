@@ -12,6 +12,8 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 3_723, "a small credit was not reported"),
         ("stock", 4_644, "an import at a drained member was lost with it"),
         ("stock", 1_156, "a lost report left freed stock looking used"),
+        ("rates", 6_508, "a claim outlived its use by minutes"),
+        ("stock", 6_631, "the last unit lacked a crumb too small for a report"),
         ("stock", 274, "units from a retired member outlived their write-off"),
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
