@@ -53,7 +53,7 @@ pub fn admitted<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> u64 {
 /// The tokens that one central bucket would have admitted, given the same requests as they were sent.
 pub fn admitted_centrally(samples: &[Sample], bound: Bound) -> u64 {
     let mut requests: Vec<_> = samples.iter().map(|sample| (sample.sent, sample.amount)).collect();
-    requests.sort_unstable();
+    requests.sort_by_key(|(sent, _)| *sent);
     let (mut bucket, mut total) = (Bucket::full(bound, Time(0)), 0);
     for &(sent, amount) in &requests {
         if bucket.refill(Time(0) + Span::from(sent - requests[0].0)).covers(amount as f64) {

@@ -93,7 +93,7 @@ impl Dealings {
     pub fn start_afresh(&mut self, account: Account, at: Time) {
         let dealing = self.wake(account, at);
         dealing.views.clear();
-        dealing.told = None;
+        (dealing.told, dealing.refusal) = (None, None);
     }
 
     /// Removes the dealing that is most overdue; [`put_back`](Self::put_back) resumes it.

@@ -30,12 +30,14 @@ impl Mesh {
         let mut is_newest = false;
         if is_current && is_for_this_run {
             // Each side may have pulsed before the other knew of it.
-            changes.needs_pulse |= !std::mem::replace(&mut peer.knows_this_run, true) || !peer.is_reachable(now.time);
+            let is_back = !std::mem::replace(&mut peer.knows_this_run, true) || !peer.is_reachable(now.time);
+            changes.needs_pulse |= is_back;
+            changes.affects_trade |= is_back;
             (peer.heard, peer.expected_since) = (Some(now.time), None);
             is_newest = exchange.number > peer.latest_number;
             if is_newest {
                 changes.needs_pulse |= exchange.flags.has_lease && !peer.flags.has_lease;
-                changes.loans_ended |= exchange.flags.recalling != peer.flags.recalling;
+                changes.affects_trade |= exchange.flags.recalling != peer.flags.recalling;
                 (peer.latest_number, peer.flags) = (exchange.number, exchange.flags);
             }
             let span = if self.share.frozen { Span::ZERO } else { session_span(self.charter.lease) };
@@ -56,7 +58,7 @@ impl Mesh {
     }
 
     pub(super) fn note_changes(&mut self, now: Time, peer: NodeId, changes: Changes) {
-        if changes.loans_ended {
+        if changes.affects_trade {
             self.dealings.wake_all(now);
         }
         if changes.needs_pulse {
@@ -104,7 +106,7 @@ impl Mesh {
         for peer in self.peers.values_mut() {
             let mut changes = Changes::default();
             peer.ends().for_each(|end| end.expire(now, &mut changes));
-            if changes.loans_ended {
+            if changes.affects_trade {
                 self.dealings.wake_all(now);
             }
         }

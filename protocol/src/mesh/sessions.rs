@@ -23,8 +23,8 @@ pub(super) struct End {
 /// What became of sessions during one call.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Changes {
-    /// A session that carried loans is over.
-    pub loans_ended: bool,
+    /// Traded keys need another look: loans have ended or been recalled, or the peer is back.
+    pub affects_trade: bool,
     /// The lender should hear of it at once.
     pub needs_pulse: bool,
 }
@@ -45,7 +45,7 @@ impl End {
     pub fn close(&mut self, now: Time, changes: &mut Changes) {
         let Some(session) = self.session.take() else { return };
         session.end(now);
-        changes.loans_ended |= session.has_loans();
+        changes.affects_trade |= session.has_loans();
         changes.needs_pulse |= !session.lending;
         (self.number, self.is_open) = (self.number + 1, false);
     }
