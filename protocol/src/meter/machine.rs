@@ -88,11 +88,14 @@ impl Meter {
     ) -> Result<Meter, DecodeError> {
         let stored_manifest: Manifest = disk.read(&Shelf::Manifest.key(&[]))?.unwrap_or_default();
         // A backup is restored under a new id, which has a ledger of its own, so the index is built again.
-        let manifest = match stored_manifest.clone() {
+        let manifest = match stored_manifest {
             manifest if manifest.owner == config.id => manifest,
             manifest => Manifest { owner: config.id, checkpoint: Checkpoint::default(), ..manifest },
         };
-        let mut peers = Peers::new(config.id, config.interval, now.time);
+        let mut peers = Peers::new(config.id, config.interval, journal.end(), now.time);
+        // No round is sent until this write is durable, so the next life's rounds come after all of this one's.
+        let mut staged = Staged::default();
+        staged.put(Shelf::Manifest.key(&[]), &manifest);
         Ok(Meter {
             logs: Logs::open(disk)?,
             index: Index::open(config.id, disk, &manifest.checkpoint),
@@ -105,9 +108,9 @@ impl Meter {
             sweep: Sweep::default(),
             sampler: Sampler::default(),
             reconciler: None,
-            stored_manifest,
+            stored_manifest: manifest.clone(),
             manifest,
-            staged: Staged::default(),
+            staged,
             barrier: None,
             is_busy: true,
             next_tick: now.time,
@@ -289,7 +292,7 @@ impl Meter {
             let (events, audits) = self.intake.take_recorded(view!(self, cx), &mut self.staged, upto);
             self.append(cx, events, Vec::new(), audits);
         } else if std::mem::take(&mut self.is_seal_due) || self.peers.is_seal_urgent() {
-            self.peers.begin_seal(cx.now.wall_ms);
+            self.peers.begin_seal(cx.now.wall_ms, cx.charter.fenced.len());
             let position = self.journal.append(|_| self.sealing = Some(cx.ledger.recorder().close()));
             self.barrier = (self.sealing != Some(self.intake.sealed)).then_some(position);
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::log::{Head, LogId, Logs};
 use crate::disk::Disk;
+use crate::journal::Position;
 use crate::{Epoch, NodeId, Span, Time};
 
 /// One answer is in flight for a log, so this sets its pace: 10 MB a second over a 200 ms round trip.
@@ -22,9 +23,13 @@ const MAX_WAITING_ANSWERS: usize = 4;
 /// Intervals of silence after which a peer is not waited for, nor asked for blocks.
 const SILENT_INTERVALS: u64 = 3;
 
-/// Rises with this node's clock, so it is never used twice, even across restarts.
+/// Never used twice. The clock alone would not do, since a reboot sets it back to its reading at the last write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Round(u64);
+pub struct Round {
+    /// The end of the journal when the meter was opened.
+    life: Position,
+    time: Time,
+}
 
 /// It may be lost, repeated or overtaken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +58,8 @@ pub(super) struct Have {
 pub(super) struct Sealed {
     pub round: Round,
     pub wall_ms: i64,
+    /// How many nodes it had fenced, and so would take no more blocks from.
+    pub fenced: usize,
 }
 
 /// This node is one of its own peers, since it too must seal before it can answer.
@@ -87,20 +94,14 @@ pub(super) struct Peers {
     pub received: BTreeMap<LogId, Vec<Vec<u8>>>,
 }
 
-impl Round {
-    pub(super) fn before(now: Time, span: Span) -> Round {
-        Round(now.0.saturating_sub(span.0))
-    }
-}
-
 impl Peers {
-    pub fn new(me: NodeId, interval: Span, opened: Time) -> Peers {
+    pub fn new(me: NodeId, interval: Span, life: Position, opened: Time) -> Peers {
         Peers {
             me,
             interval,
             opened,
             peers: BTreeMap::new(),
-            round: Round(opened.0),
+            round: Round { life, time: opened },
             epoch: 0,
             broadcast: None,
             fetching: BTreeMap::new(),
@@ -110,10 +111,14 @@ impl Peers {
     }
 
     pub fn begin_round(&mut self, now: Time, is_urgent: bool) -> Round {
-        self.round = Round(now.0.max(self.round.0 + 1));
+        self.round.time = now.max(self.round.time + Span(1));
         self.broadcast = self.broadcast.max(Some(is_urgent));
         self.peers.entry(self.me).or_default().ask(self.round, is_urgent);
         self.round
+    }
+
+    pub fn round_before(&self, now: Time, span: Span) -> Round {
+        Round { time: Time(now.0.saturating_sub(span.0)), ..self.round }
     }
 
     pub fn announce(&mut self) {
@@ -147,9 +152,9 @@ impl Peers {
         self.peers.values().any(|peer| peer.urgent.is_some() && peer.asked.is_some())
     }
 
-    pub fn begin_seal(&mut self, wall_ms: i64) {
+    pub fn begin_seal(&mut self, wall_ms: i64, fenced: usize) {
         for peer in self.peers.values_mut() {
-            peer.sealing = peer.asked.take().map(|round| Sealed { round, wall_ms });
+            peer.sealing = peer.asked.take().map(|round| Sealed { round, wall_ms, fenced });
         }
     }
 

@@ -43,12 +43,16 @@ impl<'a> View<'a> {
 
     /// A round that a healthy mesh has completed without being asked.
     pub fn recent_round(&self) -> Round {
-        Round::before(self.now.time, self.config.interval.scaled(4, 1))
+        self.peers.round_before(self.now.time, self.config.interval.scaled(4, 1))
     }
 
-    /// No member holds an event from before this time, by its own clock, that is not here.
+    /// No member holds an event from before this time, by its own clock, that is not here. A retired node's
+    /// last blocks may have reached only one member, so an answer from before the retirement does not show that.
     pub fn complete_ms(&self) -> Option<i64> {
-        self.charter.present().map(|member| Some(self.peers.complete(member.identity.id)?.wall_ms)).min()?
+        let sealed = |member: &Member| {
+            self.peers.complete(member.identity.id).filter(|at| at.fenced >= self.charter.fenced.len())
+        };
+        self.charter.present().map(|member| Some(sealed(member)?.wall_ms)).min()?
     }
 
     pub(super) fn name_of(&self, node: crate::NodeId) -> String {

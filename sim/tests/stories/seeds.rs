@@ -18,6 +18,8 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
         ("stock", 1_438, "freed stock was not reported, so the last unit was refused"),
+        ("metering", 5_172, "after a reboot, an answer to an old round passed for an answer to a new one"),
+        ("metering", 11_282, "an event lost its id before its duplicate came from a retired member's log"),
     ];
     for (workload, seed, bug) in found {
         let outcome = fuzz::run(seed, Options { only: Some(workload), ..Options::default() });
