@@ -110,8 +110,18 @@ impl<'a> Locked<'a> {
         self.rows.iter().zip(&self.opened).any(|(row, opened)| test(row, opened.verdict))
     }
 
+    /// Whether a limit that refuses has too little left in the whole mesh.
+    fn any_is_used_up(&mut self) -> bool {
+        let mut is_used_up = false;
+        self.each(|row, opened, slot, terms| {
+            is_used_up |= opened.verdict.is_lacking() && row.limit.over.refuses() && !slot.is_left(terms, row.need);
+        });
+        is_used_up
+    }
+
     /// Reports on every row, and counts the decision.
     fn conclude(&mut self, now: Now, is_allowed: bool, decision: &mut Decision) {
+        let is_moot = !is_allowed && self.rows.len() > 1 && self.any_is_used_up();
         for (row, opened) in self.rows.iter().zip(&self.opened) {
             let shard = &mut *self.guards[opened.guard];
             let slot = opened.place.map(|place| &shard.table.slots[place]);
@@ -119,6 +129,8 @@ impl<'a> Locked<'a> {
                 Verdict::Fits | Verdict::Emergency => None,
                 // It has just been charged, so whether the mesh had enough shows in what is left.
                 Verdict::Short if opened.is_charged => slot.map(|slot| slot.shortage(&shard.terms, 0)),
+                // A loan would have covered it, had another limit not refused.
+                Verdict::Short if is_moot && slot.is_some_and(|slot| slot.is_left(&shard.terms, row.need)) => None,
                 Verdict::Short => slot.map(|slot| slot.shortage(&shard.terms, row.need)),
                 Verdict::Refused(refusal) => Some(refusal),
             };

@@ -50,6 +50,10 @@ impl Slot {
         self.balance + theirs
     }
 
+    pub fn is_left(&self, terms: &Terms, need: u64) -> bool {
+        self.remaining(terms) >= Tokens::whole(need)
+    }
+
     /// What a node that has not used this key holds in `parts` of it.
     pub fn idle_share(&self, terms: &Terms, parts: u32) -> Tokens {
         if !terms.is_rate() {

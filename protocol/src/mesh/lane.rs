@@ -12,6 +12,9 @@ const WINDOW: usize = 16_384;
 /// Past this many unacknowledged transfers, the peer is given nothing more that can wait.
 const MAX_BACKLOG: usize = 4 * WINDOW;
 
+/// Everything behind a lost transfer waits for it, so backing off stops here.
+const MAX_RESEND_WAIT: Span = Span::from_secs(2);
+
 #[derive(Debug, Default)]
 pub(super) struct Lane {
     /// The number of the first transfer in `unacknowledged`.
@@ -75,7 +78,7 @@ impl Lane {
             (self.sent, self.resend_at, self.resends) = (0, None, (self.resends + 1).min(2));
         }
         if self.sent > 0 && self.resend_at.is_none() {
-            self.resend_at = Some(now + patience.scaled(1 << self.resends, 1));
+            self.resend_at = Some(now + patience.scaled(1 << self.resends, 1).min(MAX_RESEND_WAIT));
         }
     }
 
