@@ -96,7 +96,10 @@ async fn dial(peers: Arc<Peers>, endpoint: Endpoint, address: String) {
     };
     loop {
         if peers.is_linked_at(&address) {
-            attempts.abort_all();
+            // The peer may be counting on an attempt that it has answered, and dropping its own for that reason.
+            if *next_dial.lock() <= Instant::now() {
+                attempts.abort_all();
+            }
             complain(String::new());
         } else if *next_dial.lock() <= Instant::now() {
             let next_dial = next_dial.clone();
