@@ -16,6 +16,8 @@ pub(super) struct Dealing {
     pub stepped: Option<Time>,
     /// Tokens asked for each second, smoothed.
     pub demand: f64,
+    /// When `demand` was last zero.
+    pub demand_since: Time,
     pub last_asked: Option<Time>,
     pub last_refused: Option<Time>,
     /// When anyone last had demand for the key, or its capacity last moved.

@@ -1,7 +1,7 @@
 //! How one key stands throughout the mesh, as far as this node can tell from reports.
 
 use super::Mesh;
-use super::dealings::Dealing;
+use super::dealings::{Dealing, View};
 use super::message::{Claim, KeyStanding};
 use super::peer::Peer;
 use crate::charter::Mode;
@@ -211,8 +211,10 @@ impl Mesh {
             };
             market.spent_elsewhere += standing.spent - drained;
             // Stock may have been freed since, and the report of that lost. A node with demand keeps asking.
-            let trust = if me.demand > 0.0 { REFRESH.scaled(4, 1) } else { REFRESH.scaled(1, 2) };
-            if scale.is_stock && view.is_some_and(|view| now - view.heard > trust) {
+            let is_old = |view: &View| {
+                now - view.heard > REFRESH.scaled(4, 1) || dealing.demand_since - view.heard > REFRESH.scaled(1, 2)
+            };
+            if scale.is_stock && view.is_some_and(is_old) {
                 drained = standing.spent;
             }
             if can_trade && self.can_trade_with(peer, terms, now) {

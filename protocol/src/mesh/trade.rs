@@ -176,6 +176,9 @@ impl Mesh {
         let (asked, refused) = (std::mem::take(&mut signal.asked), signal.refused);
         let (memory, elapsed) =
             (scale.memory(), dealing.stepped.map_or(0.0, |stepped| (now.time - stepped).as_secs_f64()));
+        if dealing.demand == 0.0 {
+            dealing.demand_since = now.time;
+        }
         // After a quiet spell, what was asked came just now, not over the whole spell.
         let elapsed = if dealing.demand > 0.0 { elapsed } else { 0.0 };
         dealing.demand = (dealing.demand * memory + asked.approximately()) / (memory + elapsed);
