@@ -144,6 +144,12 @@ impl Peers {
         if let Some(Socket { endpoint, .. }) = &self.socket {
             endpoint.close(0u32.into(), b"");
             let _ = timeout(FAREWELL, endpoint.wait_idle()).await;
+            // A connection that lingers would keep the port from a node that starts again in this process.
+            // quinn holds on to the socket before its current one, so it takes two moves to let go.
+            for _ in 0..2 {
+                let _ = std::net::UdpSocket::bind((std::net::Ipv4Addr::LOCALHOST, 0))
+                    .and_then(|spare| endpoint.rebind(spare));
+            }
         }
     }
 
