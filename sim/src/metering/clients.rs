@@ -43,6 +43,7 @@ pub(super) struct Clients {
     /// Whether ids are remembered for longer than any fault lasts.
     has_long_retention: bool,
     answers: Mailbox<(Ticket, bool)>,
+    repeats: Mailbox<Ticket>,
     /// With the line and the node of each.
     reservations: Mailbox<(ReservationId, usize, usize)>,
 }
@@ -55,11 +56,15 @@ impl Clients {
             deeds: Vec::new(),
             has_long_retention,
             answers: mpsc::channel(),
+            repeats: mpsc::channel(),
             reservations: mpsc::channel(),
         }
     }
 
     pub fn collect_answers(&mut self) {
+        for (line, attempt) in self.repeats.1.try_iter() {
+            self.tally.lines[line].attempts[attempt].is_repeat = true;
+        }
         for ((line, attempt), is_accepted) in self.answers.1.try_iter() {
             let fate = if is_accepted { Fate::Acknowledged(self.tally.acknowledged) } else { Fate::Refused };
             self.tally.lines[line].attempts[attempt].fate = fate;
@@ -117,7 +122,7 @@ impl Clients {
             |line: &Line| line.deed == like.deed && line.counter == like.counter && line.end_ms == like.end_ms;
         let line = lines.iter().position(is_like).unwrap_or(lines.len());
         lines.extend((line == lines.len()).then_some(like));
-        lines[line].attempts.push(Attempt { node, amount, fate: Fate::Unanswered });
+        lines[line].attempts.push(Attempt { node, amount, fate: Fate::Unanswered, is_repeat: false });
         (line, lines[line].attempts.len() - 1)
     }
 
@@ -222,9 +227,15 @@ impl Clients {
         if reserve_for.is_some() {
             self.tally.lines[ticket.0].attempts[ticket.1].fate = Fate::Refused;
         }
+        let repeats = self.repeats.0.clone();
         let reply = move |decision: Result<Decision, Invalid>| match decision {
             Ok(Decision { reservation: Some(made), .. }) => _ = reserved.send((made.id, ticket.0, node)),
-            decision => _ = sender.send((ticket, decision.is_ok_and(|decision| decision.is_allowed()))),
+            decision => {
+                if decision.as_ref().is_ok_and(|decision| decision.is_repeat) {
+                    _ = repeats.send(ticket);
+                }
+                _ = sender.send((ticket, decision.is_ok_and(|decision| decision.is_allowed())));
+            }
         };
         if let Some(decision) = limiter.check(now, &request, || Box::new(reply.clone())).transpose() {
             reply(decision);

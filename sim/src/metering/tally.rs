@@ -35,6 +35,8 @@ pub(super) struct Attempt {
     pub node: usize,
     pub amount: u64,
     pub fate: Fate,
+    /// Answered from a record that a drained node handed on. The event is in the log of the node that was asked first.
+    pub is_repeat: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,12 +77,13 @@ impl Tally {
             let line = row.group[0].as_ref().and_then(|line| counted.get_mut(line.parse::<usize>().ok()?));
             *line.ok_or_else(|| format!("{row:?} was never sent"))? += row.amount;
         }
-        let is_certain = |attempt: &&Attempt| {
-            matches!(attempt.fate, Fate::Acknowledged(number) if number < acknowledged)
-                && !world.hosts[attempt.node].destroyed
-        };
+        let is_gone = |attempt: &Attempt| world.hosts[attempt.node].destroyed;
         let (mut owed, mut paid) = (BTreeSet::new(), BTreeSet::new());
         for (line, &amount) in self.lines.iter().zip(&counted) {
+            let is_certain = |attempt: &&Attempt| {
+                let may_be_lost = if attempt.is_repeat { line.attempts.iter().any(is_gone) } else { is_gone(attempt) };
+                matches!(attempt.fate, Fate::Acknowledged(number) if number < acknowledged) && !may_be_lost
+            };
             let possible =
                 || line.attempts.iter().filter(|attempt| attempt.fate != Fate::Refused).map(|a| i128::from(a.amount));
             let certain =
