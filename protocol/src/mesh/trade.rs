@@ -250,6 +250,8 @@ impl Mesh {
             let is_due = now - at >= if is_waiting { patience } else { REFRESH };
             (is_wanted && is_due) || differs(scale, scale.project(told, now - at), me)
         });
+        // A bucket's figures can be projected; stock that was freed is known only from a report.
+        let trust = if scale.is_stock { REFRESH.scaled(1, 2) } else { REFRESH.scaled(2, 1) };
         let is_first = dealing.told.is_none() && dealing.reply_to.is_empty();
         if is_news {
             dealing.told = Some((now, me));
@@ -259,8 +261,7 @@ impl Mesh {
             self.peers.values_mut().filter(|peer| peer.is_reachable(now) && (is_news || reply_to.contains(&peer.id)))
         {
             let view = dealing.views.iter().find(|view| view.peer == peer.id);
-            let is_stale =
-                view.is_none_or(|view| now - view.heard > if is_waiting { patience } else { REFRESH.scaled(2, 1) });
+            let is_stale = view.is_none_or(|view| now - view.heard > if is_waiting { patience } else { trust });
             let wants_reply = is_news && (is_wanted || is_first) && is_stale && !reply_to.contains(&peer.id);
             peer.reports.push(Report { account: account.clone(), standing: me, wants_reply });
         }

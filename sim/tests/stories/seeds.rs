@@ -16,6 +16,7 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 6_631, "the last unit lacked a crumb too small for a report"),
         ("stock", 2_809, "units waited behind a lost transfer for seconds"),
         ("stock", 10_140, "a waiter was refused on a report from before it came"),
+        ("stock", 14_520, "a node with demand went on believing an old report"),
         ("stock", 274, "units from a retired member outlived their write-off"),
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
