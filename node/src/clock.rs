@@ -1,5 +1,7 @@
 //! The node's clock: it counts suspend, never goes back across restarts, and never runs ahead.
 
+use std::cell::Cell;
+
 use quotamesh_protocol::{Now, Time};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,9 @@ use serde::{Deserialize, Serialize};
 const COUNTS_SUSPEND: ClockId = ClockId::Boottime;
 #[cfg(not(target_os = "linux"))]
 const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
+
+/// How long a jump of the wall clock can go unnoticed.
+const WALL_CLOCK_TRUSTED_MICROS: u64 = 1_000;
 
 #[derive(Clone, Debug)]
 pub struct Clock {
@@ -24,9 +29,26 @@ pub struct Reading {
     last: Time,
 }
 
+fn microseconds(clock: ClockId) -> i64 {
+    let time = clock_gettime(clock);
+    time.tv_sec * 1_000_000 + time.tv_nsec / 1_000
+}
+
 fn since_boot() -> u64 {
-    let time = clock_gettime(COUNTS_SUSPEND);
-    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1_000
+    microseconds(COUNTS_SUSPEND) as u64
+}
+
+/// The wall clock keeps step with the other unless it is set, so most checks need not read both.
+fn wall_at(reading: u64) -> i64 {
+    thread_local! {
+        /// The wall clock's lead, and until when that is believed.
+        static LEAD: Cell<(i64, u64)> = const { Cell::new((0, 0)) };
+    }
+    if reading >= LEAD.get().1 {
+        // In this order, a pause between the two cannot put the result ahead.
+        LEAD.set((microseconds(ClockId::Realtime) - since_boot() as i64, reading + WALL_CLOCK_TRUSTED_MICROS));
+    }
+    reading as i64 + LEAD.get().0
 }
 
 impl Clock {
@@ -46,8 +68,8 @@ impl Clock {
     }
 
     pub fn now(&self) -> Now {
-        let wall = clock_gettime(ClockId::Realtime);
-        Now { time: self.time(), wall_ms: wall.tv_sec * 1_000 + wall.tv_nsec / 1_000_000 }
+        let since_boot = since_boot();
+        Now { time: Time(since_boot.wrapping_add(self.offset)), wall_ms: wall_at(since_boot).div_euclid(1_000) }
     }
 
     pub fn reading(&self) -> Reading {
@@ -66,6 +88,20 @@ mod tests {
     fn resumed(boot: Option<&str>, since_boot: u64) -> u64 {
         let stored = Reading { boot: Some("first".into()), offset: 100, last: Time(5_000) };
         since_boot.wrapping_add(Clock::resume_at(Some(stored), boot.map(Into::into), since_boot).offset)
+    }
+
+    #[test]
+    fn the_wall_clock_is_never_read_ahead_and_keeps_moving() {
+        let (clock, system) = (Clock::resume(None), || jiff::Timestamp::now().as_millisecond());
+        let end = system() + 20;
+        loop {
+            let read = clock.now().wall_ms;
+            // Rounding both clocks to microseconds may carry into the next millisecond.
+            assert!((end - 10_000..=system() + 1).contains(&read));
+            if read >= end {
+                break;
+            }
+        }
     }
 
     #[test]

@@ -37,6 +37,11 @@ impl Key {
         &self.0
     }
 
+    /// The value of the label `name`, if it is one of `per`.
+    pub(crate) fn value_of(&self, per: &[String], name: &str) -> Option<&str> {
+        self.values().nth(per.iter().position(|label| label == name)?)
+    }
+
     /// The values in the order of `per`; one empty value for a limit without `per`.
     pub fn values(&self) -> impl Iterator<Item = &str> {
         self.0.split(|byte| *byte == SEPARATOR).map(|value| std::str::from_utf8(value).unwrap_or_default())

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CatalogChange, Charter, KeyOverride, Rejected};
 use crate::limit::{
-    Kind, Limit, MAX_KEY_OVERRIDES, MAX_LIMITS, MAX_PATTERN_OVERRIDES, MAX_RATE_PERIOD, OnPartition, Override, Quantity,
+    Kind, Limit, MAX_KEY_OVERRIDES, MAX_LIMITS, MAX_PATTERN_OVERRIDES, MAX_RATE_PERIOD, OnPartition, Override, Quantity, Sieve,
 };
 use crate::units::{MAX_AMOUNT, Parts, Tokens, WHOLE};
 use crate::{Index, Key, LimitId, NodeId, Span};
@@ -85,6 +85,7 @@ pub struct Declared {
     limit: Limit,
     named: BTreeMap<Key, usize>,
     patterns: Vec<usize>,
+    pattern_sieve: Sieve,
 }
 
 impl From<Limit> for Declared {
@@ -96,7 +97,8 @@ impl From<Limit> for Declared {
                 None => patterns.push(position),
             }
         }
-        Declared { limit, named, patterns }
+        let pattern_sieve = Sieve::new(patterns.iter().map(|&position| &limit.overrides[position].when));
+        Declared { limit, named, patterns, pattern_sieve }
     }
 }
 
@@ -125,7 +127,12 @@ impl Declared {
 
     /// 0 for the limit's own quantity, or one more than the first pattern that matches.
     pub(crate) fn class_of(&self, key: &Key) -> usize {
-        self.patterns().position(|rule| rule.when.matches_key(&self.per, key)).map_or(0, |position| position + 1)
+        if self.patterns.is_empty() {
+            return 0;
+        }
+        let candidates = self.pattern_sieve.candidates(|name| key.value_of(&self.per, name));
+        let matches = |position: &usize| self.overrides[self.patterns[*position]].when.matches_key(&self.per, key);
+        candidates.iter().map(|position| *position as usize).find(matches).map_or(0, |position| position + 1)
     }
 
     pub(crate) fn class_quantity(&self, class: usize) -> &Quantity {

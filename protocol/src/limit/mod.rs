@@ -2,10 +2,12 @@
 
 mod calendar;
 mod selector;
+mod sieve;
 
 pub use calendar::{Calendar, Period, Window};
 pub use selector::{Pattern, Selector};
 use serde::{Deserialize, Serialize};
+pub(crate) use sieve::Sieve;
 
 use crate::{Key, Span};
 
@@ -13,7 +15,7 @@ use crate::{Key, Span};
 pub const MAX_RATE_PERIOD: Span = Span::from_secs(31 * 86_400);
 /// Live limits in a catalog.
 pub const MAX_LIMITS: usize = 10_000;
-/// Overrides of one limit that match by pattern, list or some labels only; a new key tries each.
+/// Overrides of one limit that match by pattern, list or some labels only.
 pub const MAX_PATTERN_OVERRIDES: usize = 1_000;
 /// Overrides of one limit that each name one key.
 pub const MAX_KEY_OVERRIDES: usize = 1_000_000;

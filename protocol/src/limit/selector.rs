@@ -48,7 +48,7 @@ impl Selector {
     }
 
     pub fn matches_key(&self, per: &[String], key: &Key) -> bool {
-        self.matches(|name| key.values().nth(per.iter().position(|label| label == name)?))
+        self.matches(|name| key.value_of(per, name))
     }
 
     /// The one key that this selects, if it gives one exact value for every label of `per`.

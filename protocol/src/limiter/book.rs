@@ -106,6 +106,17 @@ impl Book {
         shard.table.remove(place)
     }
 
+    /// The place of a key's slot, or `None` if it has none and one may be started.
+    #[inline]
+    pub fn locate(&self, shard: &Shard, hash: u64, key: &Key, window: u32, max_keys: u64) -> Result<Option<usize>, Refusal> {
+        match shard.table.find(hash, key, window) {
+            _ if shard.closed => Err(Refusal::ShareUnreachable),
+            None if self.live_keys() >= max_keys => Err(Refusal::TooManyKeys),
+            None if !shard.terms.is_rate() && self.forgotten.lock().contains(window) => Err(Refusal::ShareUnreachable),
+            place => Ok(place),
+        }
+    }
+
     /// Finds a key's slot, or starts one if the limit has fewer than `max_keys`, and brings it up to `now`.
     pub fn open(
         &self,
@@ -116,16 +127,7 @@ impl Book {
         now: Time,
         max_keys: u64,
     ) -> Result<usize, Refusal> {
-        if shard.closed {
-            return Err(Refusal::ShareUnreachable);
-        }
-        let Some(place) = shard.table.find(hash, key, window) else {
-            if self.live_keys() >= max_keys {
-                return Err(Refusal::TooManyKeys);
-            }
-            if !shard.terms.is_rate() && self.forgotten.lock().contains(window) {
-                return Err(Refusal::ShareUnreachable);
-            }
+        let Some(place) = self.locate(shard, hash, key, window, max_keys)? else {
             return Ok(self.insert(shard, shard.terms.fresh(key.clone(), window, now.max(shard.last_eviction))));
         };
         let slot = &mut shard.table.slots[place];

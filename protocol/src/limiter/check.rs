@@ -183,7 +183,7 @@ impl Limiter {
         } else if !directory.find_rows(case.request, &mut rows)? {
             return refuse(Refusal::NeverFits);
         }
-        if rows.iter().any(|row| row.limit.home.is_some() || !row.is_rate()) {
+        if rows.iter().any(Row::may_go_elsewhere) {
             super::home::require_reservation(case.request, &mut rows)?;
             match self.decider(&rows)? {
                 Some(node) if node == self.id => {}

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::book::Book;
 use crate::charter::{Charter, Declared};
-use crate::limit::Quantity;
+use crate::limit::{Quantity, Sieve};
 use crate::request::{Charge, Invalid, MAX_CHARGES, MAX_LABEL_BYTES, MAX_LABELS, Request};
 use crate::units::MAX_AMOUNT;
 use crate::{Key, LimitId};
@@ -26,6 +26,7 @@ pub(crate) struct Directory {
 #[derive(Default)]
 struct Resource {
     limits: Vec<(Arc<Declared>, Arc<Book>)>,
+    sieve: Sieve,
     rejects_unmatched: bool,
 }
 
@@ -47,6 +48,11 @@ impl Row<'_> {
     pub fn is_rate(&self) -> bool {
         matches!(self.limit.quantity, Quantity::Rate(_))
     }
+
+    /// Whether another node may be the one to decide: its home, or the heir of a node that is draining.
+    pub fn may_go_elsewhere(&self) -> bool {
+        self.limit.home.is_some() || !self.is_rate()
+    }
 }
 
 impl Directory {
@@ -58,6 +64,9 @@ impl Directory {
                 .or_default()
                 .limits
                 .push((active.limit.clone(), books[&active.id].clone()));
+        }
+        for resource in resources.values_mut() {
+            resource.sieve = Sieve::new(resource.limits.iter().map(|(limit, _)| &limit.when));
         }
         for resource in &charter.reject_unmatched {
             resources.entry_ref(resource).or_default().rejects_unmatched = true;
@@ -83,8 +92,11 @@ impl Directory {
                 None => return Err(Invalid::UnknownResource(charge.resource.to_owned())),
             };
             let before = rows.len();
-            for (limit, book) in resource.limits.iter().filter(|(limit, _)| limit.applies(|name| charge.label(name))) {
-                match limit.key(|name| charge.label(name)) {
+            let label = |name: &str| charge.label(name);
+            let candidates = resource.sieve.candidates(label);
+            let limits = candidates.iter().map(|position| &resource.limits[*position as usize]);
+            for (limit, book) in limits.filter(|(limit, _)| limit.applies(label)) {
+                match limit.key(label) {
                     Ok(key) => {
                         let (hash, amount) = (book.hasher.hash(&key), charge.amount);
                         rows.push(Row { limit, book, key, hash, charge: position as u8, amount, need: amount });

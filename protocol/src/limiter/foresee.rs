@@ -41,8 +41,7 @@ impl Limiter {
         let directory = self.directory.load();
         let mut rows = Rows::new();
         directory.find_rows(request, &mut rows)?;
-        let may_go_elsewhere = rows.iter().any(|row| row.limit.home.is_some() || !row.is_rate());
-        let decider = if may_go_elsewhere { self.decider(&rows)? } else { Some(self.id) };
+        let decider = if rows.iter().any(Row::may_go_elsewhere) { self.decider(&rows)? } else { Some(self.id) };
         Ok(Forecast { decider, prospects: rows.iter().map(|row| self.prospect(now, row)).collect() })
     }
 
@@ -59,13 +58,9 @@ impl Limiter {
         if terms.is_rate() {
             slot.refill(terms, now.time);
         }
-        let verdict = match place {
-            _ if shard.closed => Verdict::Refused(Refusal::ShareUnreachable),
-            None if book.live_keys() >= row.limit.max_keys => Verdict::Refused(Refusal::TooManyKeys),
-            None if !terms.is_rate() && book.forgotten.lock().contains(number) => {
-                Verdict::Refused(Refusal::ShareUnreachable)
-            }
-            _ => slot.judge(terms, row, self.has_lease(now.time)),
+        let verdict = match book.locate(&shard, row.hash, &row.key, number, row.limit.max_keys) {
+            Ok(_) => slot.judge(terms, row, self.has_lease(now.time)),
+            Err(refusal) => Verdict::Refused(refusal),
         };
         let verdict = if verdict == Verdict::Fits && slot.has_queue(row) { Verdict::Short } else { verdict };
         let (outlook, refusal) = match verdict {

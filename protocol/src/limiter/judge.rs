@@ -125,10 +125,9 @@ impl Slot {
 
     /// Why a charge that stayed short is refused: the limit is used up, or what is left is elsewhere.
     pub fn shortage(&self, terms: &Terms, need: u64) -> Refusal {
-        let need = Tokens::whole(need);
-        let refills_here = terms.is_rate() && need <= self.capacity(terms);
-        let is_queued_out = self.debtors().is_empty() && self.free(terms) >= need;
-        if !refills_here && !is_queued_out && self.remaining(terms) >= need {
+        let refills_here = terms.is_rate() && Tokens::whole(need) <= self.capacity(terms);
+        let is_queued_out = self.debtors().is_empty() && self.free(terms) >= Tokens::whole(need);
+        if !refills_here && !is_queued_out && self.is_left(terms, need) {
             Refusal::ShareUnreachable
         } else {
             Refusal::OverLimit

@@ -10,6 +10,7 @@ pub(crate) mod directory;
 pub(crate) mod evict;
 mod foresee;
 pub(crate) mod home;
+mod index;
 mod inspect;
 mod judge;
 pub(crate) mod owned;

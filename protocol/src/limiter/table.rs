@@ -3,8 +3,9 @@
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
-use hashbrown::HashTable;
 
+
+use super::index::Index;
 use super::slot::Slot;
 use crate::Key;
 
@@ -14,7 +15,7 @@ pub(crate) struct Hasher(FixedState);
 
 pub(crate) struct Table {
     hasher: Hasher,
-    index: HashTable<u32>,
+    index: Index,
     pub slots: Vec<Slot>,
 }
 
@@ -24,6 +25,7 @@ impl Hasher {
     }
 
     /// Leaves out the window, so that all windows of a key share a shard.
+    #[inline]
     pub fn hash(&self, key: &Key) -> u64 {
         self.0.hash_one(key.as_bytes())
     }
@@ -39,48 +41,49 @@ fn in_window(hash: u64, window: u32) -> u64 {
 
 impl Table {
     pub fn new(hasher: Hasher) -> Table {
-        Table { hasher, index: HashTable::new(), slots: Vec::new() }
+        Table { hasher, index: Index::default(), slots: Vec::new() }
     }
 
+    #[inline]
     pub fn find(&self, hash: u64, key: &Key, window: u32) -> Option<usize> {
-        let is_it = |place: &u32| {
-            let slot = &self.slots[*place as usize];
-            slot.window == window && slot.key.as_bytes() == key.as_bytes()
-        };
-        self.index.find(in_window(hash, window), is_it).map(|place| *place as usize)
+        let is_it = |place: usize| self.slots[place].window == window && self.slots[place].key == *key;
+        self.index.find(in_window(hash, window), is_it)
     }
 
     /// Adds a slot that is not there yet.
     pub fn insert(&mut self, slot: Slot) -> usize {
-        let Table { hasher, index, slots } = self;
-        let place = slots.len();
-        if place == slots.capacity() {
+        let place = self.slots.len();
+        if place == self.slots.capacity() {
             // Doubling would leave up to half of the largest allocation unused.
-            slots.reserve_exact(place / 8 + 2);
+            self.slots.reserve_exact(place / 8 + 2);
         }
-        index.insert_unique(hasher.of_slot(&slot), place as u32, |place| hasher.of_slot(&slots[*place as usize]));
-        slots.push(slot);
+        if self.index.is_full() {
+            self.reindex();
+        }
+        self.index.insert(self.hasher.of_slot(&slot), place);
+        self.slots.push(slot);
         place
     }
 
     /// Removes a slot; the last one takes its place.
     pub fn remove(&mut self, place: usize) -> Slot {
-        const INDEXED: &str = "every slot is indexed";
-        let Table { hasher, index, slots } = self;
-        let removed = slots.swap_remove(place);
-        index.find_entry(hasher.of_slot(&removed), |at| *at as usize == place).expect(INDEXED).remove();
-        if let Some(moved) = slots.get(place) {
-            *index.find_mut(hasher.of_slot(moved), |at| *at as usize == slots.len()).expect(INDEXED) = place as u32;
+        let removed = self.slots.swap_remove(place);
+        self.index.repoint(self.hasher.of_slot(&removed), place, None);
+        if let Some(moved) = self.slots.get(place) {
+            self.index.repoint(self.hasher.of_slot(moved), self.slots.len(), Some(place));
         }
         removed
     }
 
     pub fn give_back_memory(&mut self) {
-        let Table { hasher, index, slots } = self;
-        if slots.len() < slots.capacity() / 2 {
-            slots.shrink_to_fit();
-            index.shrink_to_fit(|place| hasher.of_slot(&slots[*place as usize]));
+        if self.slots.len() < self.slots.capacity() / 2 {
+            self.slots.shrink_to_fit();
+            self.reindex();
         }
+    }
+
+    fn reindex(&mut self) {
+        self.index = Index::of(self.slots.iter().map(|slot| self.hasher.of_slot(slot)));
     }
 }
 
