@@ -32,11 +32,13 @@ pub enum Verdict {
 
 impl Node {
     /// Charges every limit that applies to `request`, or none. The charge starts at the call, not at the `await`.
+    #[inline]
     pub fn check(&self, request: &Request<'_>) -> Verdict {
         self.check_at(self.now(), request)
     }
 
     /// Lets a batch share one reading of the clock.
+    #[inline]
     pub(crate) fn check_at(&self, now: Now, request: &Request<'_>) -> Verdict {
         let mut waiting = None;
         let later = || -> Reply {

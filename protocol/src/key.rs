@@ -22,6 +22,7 @@ impl Key {
     }
 
     /// Adds the value of the `position`th label.
+    #[inline]
     pub(crate) fn push(&mut self, position: usize, value: &str) {
         if position > 0 {
             self.0.push(SEPARATOR);

@@ -45,6 +45,7 @@ impl Request<'_> {
 }
 
 impl<'a> Charge<'a> {
+    #[inline]
     pub fn label(&self, name: &str) -> Option<&'a str> {
         self.labels.iter().find(|(label, _)| *label == name).map(|(_, value)| *value)
     }
@@ -129,6 +130,7 @@ impl Invalid {
 }
 
 impl Decision {
+    #[inline]
     pub fn is_allowed(&self) -> bool {
         self.refusal.is_none()
     }

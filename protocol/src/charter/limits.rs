@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{CatalogChange, Charter, KeyOverride, Rejected};
 use crate::limit::{
-    Kind, Limit, MAX_KEY_OVERRIDES, MAX_LIMITS, MAX_PATTERN_OVERRIDES, MAX_RATE_PERIOD, OnPartition, Override, Quantity, Sieve,
+    Candidates, Kind, Limit, MAX_KEY_OVERRIDES, MAX_LIMITS, MAX_PATTERN_OVERRIDES, MAX_RATE_PERIOD, OnPartition,
+    Override, Quantity, Sieve,
 };
 use crate::units::{MAX_AMOUNT, Parts, Tokens, WHOLE};
 use crate::{Index, Key, LimitId, NodeId, Span};
@@ -127,10 +128,8 @@ impl Declared {
 
     /// 0 for the limit's own quantity, or one more than the first pattern that matches.
     pub(crate) fn class_of(&self, key: &Key) -> usize {
-        if self.patterns.is_empty() {
-            return 0;
-        }
-        let candidates = self.pattern_sieve.candidates(|name| key.value_of(&self.per, name));
+        let space = &mut Candidates::new();
+        let candidates = self.pattern_sieve.candidates(|name| key.value_of(&self.per, name), space);
         let matches = |position: &usize| self.overrides[self.patterns[*position]].when.matches_key(&self.per, key);
         candidates.iter().map(|position| *position as usize).find(matches).map_or(0, |position| position + 1)
     }

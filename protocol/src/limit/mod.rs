@@ -7,7 +7,7 @@ mod sieve;
 pub use calendar::{Calendar, Period, Window};
 pub use selector::{Pattern, Selector};
 use serde::{Deserialize, Serialize};
-pub(crate) use sieve::Sieve;
+pub(crate) use sieve::{Candidates, Sieve};
 
 use crate::{Key, Span};
 
@@ -137,11 +137,14 @@ impl Limit {
         }
     }
 
+    #[inline]
     pub fn applies<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.when.matches(&label) && !self.unless.tests(&label).any(|passes| passes)
+        let is_excepted = || !self.unless.0.is_empty() && self.unless.tests(&label).any(|passes| passes);
+        (self.when.0.is_empty() || self.when.matches(&label)) && !is_excepted()
     }
 
     /// The counter that `label` picks, or the name of the first `per` label that it lacks.
+    #[inline]
     pub fn key<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> Result<Key, &str> {
         let mut key = Key::default();
         for (position, name) in self.per.iter().enumerate() {

@@ -80,13 +80,17 @@ impl Sieve {
         Sieve { unconditional, drawers: drawers.into_iter().map(drawer).collect() }
     }
 
-    /// Every selector that matches is among these, and some that do not may be.
+    /// Every selector that matches is among these, and some that do not may be. `found` is empty space to use.
     #[inline]
-    pub fn candidates<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> Candidates {
-        let mut found: Candidates = self.unconditional.iter().copied().collect();
+    pub fn candidates<'a, 'b>(
+        &'b self,
+        label: impl Fn(&str) -> Option<&'a str>,
+        found: &'b mut Candidates,
+    ) -> &'b [u32] {
         if self.drawers.is_empty() {
-            return found;
+            return &self.unconditional;
         }
+        found.extend_from_slice(&self.unconditional);
         for drawer in &self.drawers {
             let text = label(&drawer.label).and_then(|value| drawer.stretch.of(value.as_bytes()));
             found.extend_from_slice(text.and_then(|text| drawer.selectors.get(text)).map_or(&[], Vec::as_slice));
@@ -119,7 +123,8 @@ mod tests {
                 let [x, y] = [(); 2].map(|()| Some(text(random, &['a', 'é'])).filter(|_| random.u8(..8) > 0));
                 let label = |name: &str| if name == "x" { x.as_deref() } else { y.as_deref() };
                 let matches = |position: &u32| selectors[*position as usize].matches(label);
-                let sieved: Vec<u32> = sieve.candidates(label).into_iter().filter(matches).collect();
+                let sieved: Vec<u32> =
+                    sieve.candidates(label, &mut Candidates::new()).iter().copied().filter(matches).collect();
                 assert_eq!(sieved, (0..12).filter(matches).collect::<Vec<_>>(), "{selectors:?} {x:?} {y:?}");
             }
         }
@@ -133,7 +138,11 @@ mod tests {
                 Selector(when.map(|(label, text)| (label.to_owned(), vec![Pattern::parse(&text)])).into())
             };
             let sieve = Sieve::new((0..1_000).map(selector).collect::<Vec<_>>().iter());
-            assert_eq!(*sieve.candidates(|name| Some(if name == "path" { "/api/77/77" } else { "GET" })), [77]);
+            assert_eq!(
+                sieve
+                    .candidates(|name| Some(if name == "path" { "/api/77/77" } else { "GET" }), &mut Candidates::new()),
+                [77]
+            );
         }
     }
 }

@@ -108,7 +108,14 @@ impl Book {
 
     /// The place of a key's slot, or `None` if it has none and one may be started.
     #[inline]
-    pub fn locate(&self, shard: &Shard, hash: u64, key: &Key, window: u32, max_keys: u64) -> Result<Option<usize>, Refusal> {
+    pub fn locate(
+        &self,
+        shard: &Shard,
+        hash: u64,
+        key: &Key,
+        window: u32,
+        max_keys: u64,
+    ) -> Result<Option<usize>, Refusal> {
         match shard.table.find(hash, key, window) {
             _ if shard.closed => Err(Refusal::ShareUnreachable),
             None if self.live_keys() >= max_keys => Err(Refusal::TooManyKeys),
@@ -118,6 +125,7 @@ impl Book {
     }
 
     /// Finds a key's slot, or starts one if the limit has fewer than `max_keys`, and brings it up to `now`.
+    #[inline]
     pub fn open(
         &self,
         shard: &mut Shard,
@@ -155,6 +163,7 @@ impl Book {
 
 impl Shard {
     /// The window that a budget's key is in at `wall_ms`.
+    #[inline]
     pub fn window_at(&mut self, key: &Key, wall_ms: i64) -> Option<Window> {
         let active = &self.terms.active;
         let Quantity::Budget { calendar: usual, .. } = &active.limit.quantity else { return None };

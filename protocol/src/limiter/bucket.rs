@@ -26,6 +26,7 @@ pub(crate) struct Held {
 
 impl Slot {
     /// The node's own share, less what it has lent. A share that shrank under its loans leaves nothing.
+    #[inline]
     pub fn unlent(&self, terms: &Terms) -> Held {
         let own = Held { rate: if terms.frozen { 0 } else { terms.own }, capacity: terms.own };
         self.loans().iter().filter(|loan| loan.session.lending).fold(own, |held, loan| Held {
@@ -38,6 +39,7 @@ impl Slot {
         self.loans().iter().filter(move |loan| !loan.session.lending && loan.session.until() > at)
     }
 
+    #[inline]
     fn held_at(&self, terms: &Terms, at: Time) -> Held {
         self.borrowed_at(at).fold(self.unlent(terms), |held, loan| Held {
             rate: (held.rate + loan.rate).min(WHOLE),
@@ -46,10 +48,12 @@ impl Slot {
     }
 
     /// What the key holds as of its last refill.
+    #[inline]
     pub fn held(&self, terms: &Terms) -> Held {
         self.held_at(terms, self.updated)
     }
 
+    #[inline]
     pub fn capacity(&self, terms: &Terms) -> Tokens {
         terms.rule(self).capacity(self.held(terms).capacity)
     }
@@ -58,16 +62,24 @@ impl Slot {
         self.balance = self.balance.min(self.capacity(terms));
     }
 
-    /// Refills up to `now`, piecewise: a borrowed share stops at its lapse, not when that is noticed.
+    #[inline]
     pub fn refill(&mut self, terms: &Terms, now: Time) {
         let now = now.max(self.updated);
+        if self.loans().is_empty() { self.earn(terms, now) } else { self.refill_with_loans(terms, now) }
+    }
+
+    #[inline(always)]
+    fn earn(&mut self, terms: &Terms, until: Time) {
+        let (held, rule) = (self.held(terms), terms.rule(self));
+        self.balance = (self.balance + rule.earned(held.rate, until - self.updated)).min(rule.capacity(held.capacity));
+        self.updated = until;
+    }
+
+    /// Piecewise: a borrowed share stops at its lapse, not when that is noticed.
+    fn refill_with_loans(&mut self, terms: &Terms, now: Time) {
         loop {
             let lapse = self.borrowed_at(self.updated).map(|loan| loan.session.until()).min();
-            let until = lapse.map_or(now, |lapse| lapse.clamp(self.updated, now));
-            let (held, rule) = (self.held(terms), terms.rule(self));
-            self.balance =
-                (self.balance + rule.earned(held.rate, until - self.updated)).min(rule.capacity(held.capacity));
-            self.updated = until;
+            self.earn(terms, lapse.map_or(now, |lapse| lapse.clamp(self.updated, now)));
             match lapse {
                 Some(lapse) if lapse <= now => self.clip(terms),
                 _ => return,

@@ -27,8 +27,9 @@ fn is_stored(row: &Row<'_>, opened: &Opened, slot: &Slot, terms: &Terms) -> bool
     opened.is_charged && row.amount > 0 && (opened.verdict == Verdict::Emergency || terms.is_durable(slot))
 }
 
-impl Locked<'_> {
+impl Locked<'_, '_> {
     /// Marks the rows to charge, and says whether the answer must wait for the disk.
+    #[inline(always)]
     pub fn choose_charges(&mut self, request: &Request<'_>, is_allowed: bool, journal: &Journal) -> bool {
         let is_reservation = request.reserve_for.is_some();
         let mut is_written = is_allowed && is_reservation;
@@ -87,10 +88,14 @@ impl Locked<'_> {
 }
 
 impl Limiter {
-    pub(super) fn obstacle_to_writing(&self, case: Case<'_>, rows: &[Row<'_>], blank: &Decision) -> Option<Outcome> {
+    pub(super) fn obstacle_to_writing(
+        &self,
+        case: Case<'_>,
+        rows: &[Row<'_>],
+        decision: &mut Decision,
+    ) -> Option<Outcome> {
         if self.journal.is_backlogged() {
-            let refusal = Some(Refusal::ShareUnreachable);
-            return Some(Outcome::Decided(Decision { refusal, ..blank.clone() }, None));
+            return Some(decision.refuse(Refusal::ShareUnreachable));
         }
         let tenant = Tenant::of(case.request, rows);
         (case.attempt == Attempt::First && !self.has_turn(tenant, case.now.time)).then_some(Outcome::Deferred(tenant))
@@ -99,7 +104,7 @@ impl Limiter {
     /// Remembers the decision under its id, and writes what is durable. Gives the position if there is any.
     pub(super) fn write(
         &self,
-        locked: &mut Locked<'_>,
+        locked: &mut Locked<'_, '_>,
         case: Case<'_>,
         is_written: bool,
         memo: Option<Memo<'_>>,
@@ -125,7 +130,7 @@ impl Limiter {
     }
 
     /// Follows up what was charged or let through although it did not fit: a debt, and perhaps an alert.
-    pub(super) fn attend_to_excess(&self, locked: &mut Locked<'_>, now: Now, is_allowed: bool) {
+    pub(super) fn attend_to_excess(&self, locked: &mut Locked<'_, '_>, now: Now, is_allowed: bool) {
         locked.each(|row, opened, slot, terms| {
             if !opened.verdict.is_lacking() {
                 return;

@@ -28,10 +28,10 @@ pub(crate) enum Attempt {
     Last,
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large variant is the common one, and must not allocate")]
+/// The [`Decision`] is filled in where its caller keeps it: it is too large to be passed up cheaply.
 pub(crate) enum Outcome {
-    /// The answer, which may be given once the journal is durable up to the position.
-    Decided(Decision, Option<Position>),
+    /// The decision may be given once the journal is durable up to the position.
+    Decided(Option<Position>),
     /// Nothing is charged or held. The request lacks these amounts, and may wait this long for them.
     Wait(Vec<Lack>, Span, Tenant),
     /// Nothing is charged: the tenant's earlier writes must reach the disk first.
@@ -58,10 +58,10 @@ pub(super) struct Opened {
 }
 
 /// Every shard that a request touches, locked in one global order.
-pub(super) struct Locked<'a> {
+pub(super) struct Locked<'a, 'guard> {
     pub rows: &'a [Row<'a>],
-    opened: SmallVec<[Opened; 3]>,
-    guards: SmallVec<[MutexGuard<'a, Shard>; 3]>,
+    opened: &'a mut [Opened],
+    guards: &'a mut [MutexGuard<'guard, Shard>],
 }
 
 impl Attempt {
@@ -70,35 +70,11 @@ impl Attempt {
     }
 }
 
-impl<'a> Locked<'a> {
-    fn judge(rows: &'a [Row<'a>], case: Case<'_>, limiter: &Limiter) -> Locked<'a> {
-        let mut locked = Locked { rows, opened: SmallVec::new(), guards: SmallVec::new() };
-        let (now, mut last) = (case.now, None);
-        for row in rows {
-            let at = (row.book.id, row.book.shard_of(row.hash));
-            if last.replace(at) != Some(at) {
-                locked.guards.push(row.book.lock(at.1));
-            }
-            let guard = locked.guards.len() - 1;
-            let shard = &mut *locked.guards[guard];
-            let window = shard.window_at(&row.key, now.wall_ms);
-            let place = row.book.open(shard, row.hash, &row.key, window_number(window), now.time, row.limit.max_keys);
-            let verdict = place.map_or_else(Verdict::Refused, |place| {
-                let slot = &mut shard.table.slots[place];
-                // The slot may have been refilled past `now` while this thread was paused.
-                match slot.judge(&shard.terms, row, limiter.has_lease(slot.updated)) {
-                    Verdict::Fits if slot.has_queue(row) && case.attempt.is_first() => Verdict::Short,
-                    verdict => verdict,
-                }
-            });
-            locked.opened.push(Opened { guard, place: place.ok(), window, verdict, is_charged: false });
-        }
-        locked
-    }
-
+impl Locked<'_, '_> {
     /// Visits the rows that have a slot.
+    #[inline(always)]
     pub fn each(&mut self, mut visit: impl FnMut(&Row<'_>, &mut Opened, &mut Slot, &Terms)) {
-        for (row, opened) in self.rows.iter().zip(&mut self.opened) {
+        for (row, opened) in self.rows.iter().zip(&mut *self.opened) {
             let shard = &mut *self.guards[opened.guard];
             if let Some(place) = opened.place {
                 visit(row, opened, &mut shard.table.slots[place], &shard.terms);
@@ -106,8 +82,9 @@ impl<'a> Locked<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn any(&self, test: impl Fn(&Row<'_>, Verdict) -> bool) -> bool {
-        self.rows.iter().zip(&self.opened).any(|(row, opened)| test(row, opened.verdict))
+        self.rows.iter().zip(&*self.opened).any(|(row, opened)| test(row, opened.verdict))
     }
 
     /// Whether a limit that refuses has too little left in the whole mesh.
@@ -120,9 +97,10 @@ impl<'a> Locked<'a> {
     }
 
     /// Reports on every row, and counts the decision.
+    #[inline(always)]
     fn conclude(&mut self, now: Now, is_allowed: bool, decision: &mut Decision) {
         let is_moot = !is_allowed && self.rows.len() > 1 && self.any_is_used_up();
-        for (row, opened) in self.rows.iter().zip(&self.opened) {
+        for (row, opened) in self.rows.iter().zip(&*self.opened) {
             let shard = &mut *self.guards[opened.guard];
             let slot = opened.place.map(|place| &shard.table.slots[place]);
             let mut refusal = match opened.verdict {
@@ -162,26 +140,31 @@ impl<'a> Locked<'a> {
 }
 
 impl Limiter {
-    pub(crate) fn attempt(&self, now: Now, request: &Request<'_>, attempt: Attempt) -> Result<Outcome, Invalid> {
-        let case = Case { now, request, attempt };
-        if request.request_id.is_none() && request.reserve_for.is_none() {
-            self.route(case, None)
+    /// `decision` must be blank.
+    #[inline]
+    pub(crate) fn attempt(&self, case: Case<'_>, decision: &mut Decision) -> Result<Outcome, Invalid> {
+        if case.request.request_id.is_none() && case.request.reserve_for.is_none() {
+            self.route(case, None, decision)
         } else {
-            self.attempt_once(case)
+            self.attempt_once(case, decision)
         }
     }
 
     /// Finds the request's limits, and the node that decides for them.
-    pub(crate) fn route(&self, case: Case<'_>, memo: Option<Memo<'_>>) -> Result<Outcome, Invalid> {
+    pub(crate) fn route(
+        &self,
+        case: Case<'_>,
+        memo: Option<Memo<'_>>,
+        decision: &mut Decision,
+    ) -> Result<Outcome, Invalid> {
         let directory = self.directory.load();
-        let (decided_at, waited) = (case.now.time, !case.attempt.is_first());
-        let decision = Decision { config_version: directory.version, decided_at, waited, ..Decision::default() };
-        let refuse = |refusal| Ok(Outcome::Decided(Decision { refusal: Some(refusal), ..decision.clone() }, None));
+        (decision.config_version, decision.decided_at) = (directory.version, case.now.time);
+        decision.waited = !case.attempt.is_first();
         let mut rows = Rows::new();
         if directory.version == 0 {
-            return refuse(Refusal::ShareUnreachable);
+            return Ok(decision.refuse(Refusal::ShareUnreachable));
         } else if !directory.find_rows(case.request, &mut rows)? {
-            return refuse(Refusal::NeverFits);
+            return Ok(decision.refuse(Refusal::NeverFits));
         }
         if rows.iter().any(Row::may_go_elsewhere) {
             super::home::require_reservation(case.request, &mut rows)?;
@@ -192,29 +175,79 @@ impl Limiter {
                     let tenant = Tenant::of(case.request, &rows);
                     return Ok(Outcome::Elsewhere(node, case.request.patience().min(longest), tenant));
                 }
-                None => return refuse(Refusal::ShareUnreachable),
+                None => return Ok(decision.refuse(Refusal::ShareUnreachable)),
             }
         }
         let is_new_reservation = |_: &&Memo<'_>| case.request.reserve_for.is_some();
         if memo.as_ref().filter(is_new_reservation).is_some_and(|memo| !memo.has_room(Tenant::of(case.request, &rows)))
         {
-            return refuse(Refusal::TooManyKeys);
+            return Ok(decision.refuse(Refusal::TooManyKeys));
         }
-        Ok(self.decide(case, &rows, decision, memo))
+        Ok(match &*rows {
+            // The same steps, which the compiler can strip of their loops.
+            rows @ [row] => {
+                let mut guards = [row.book.lock(row.book.shard_of(row.hash))];
+                let opened = &mut [self.open(case, row, &mut guards, 0)];
+                self.decide(case, &mut Locked { rows, opened, guards: &mut guards }, decision, memo)
+            }
+            rows => self.decide_many(case, rows, decision, memo),
+        })
     }
 
-    fn decide(&self, case: Case<'_>, rows: &[Row<'_>], mut decision: Decision, memo: Option<Memo<'_>>) -> Outcome {
-        let mut locked = Locked::judge(rows, case, self);
+    #[inline(never)]
+    fn decide_many(
+        &self,
+        case: Case<'_>,
+        rows: &[Row<'_>],
+        decision: &mut Decision,
+        memo: Option<Memo<'_>>,
+    ) -> Outcome {
+        let (mut opened, mut guards, mut last) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new(), None);
+        for row in rows {
+            let at = (row.book.id, row.book.shard_of(row.hash));
+            if last.replace(at) != Some(at) {
+                guards.push(row.book.lock(at.1));
+            }
+            let guard = guards.len() - 1;
+            opened.push(self.open(case, row, &mut guards, guard));
+        }
+        self.decide(case, &mut Locked { rows, opened: &mut opened, guards: &mut guards }, decision, memo)
+    }
+
+    #[inline(always)]
+    fn open(&self, case: Case<'_>, row: &Row<'_>, guards: &mut [MutexGuard<'_, Shard>], guard: usize) -> Opened {
+        let (now, shard) = (case.now, &mut *guards[guard]);
+        let window = shard.window_at(&row.key, now.wall_ms);
+        let place = row.book.open(shard, row.hash, &row.key, window_number(window), now.time, row.limit.max_keys);
+        let verdict = place.map_or_else(Verdict::Refused, |place| {
+            let slot = &mut shard.table.slots[place];
+            // The slot may have been refilled past `now` while this thread was paused.
+            match slot.judge(&shard.terms, row, self.has_lease(slot.updated)) {
+                Verdict::Fits if slot.has_queue(row) && case.attempt.is_first() => Verdict::Short,
+                verdict => verdict,
+            }
+        });
+        Opened { guard, place: place.ok(), window, verdict, is_charged: false }
+    }
+
+    #[inline(always)]
+    fn decide(
+        &self,
+        case: Case<'_>,
+        locked: &mut Locked<'_, '_>,
+        decision: &mut Decision,
+        memo: Option<Memo<'_>>,
+    ) -> Outcome {
         let fits = !locked.any(|_, verdict| verdict.is_lacking());
         if !fits {
-            self.note_demand(&mut locked, case, Verdict::Short);
-            if let Some(wait) = self.try_to_wait(&mut locked, case) {
+            self.note_demand(locked, case, Verdict::Short);
+            if let Some(wait) = self.try_to_wait(locked, case) {
                 return wait;
             }
         }
         let is_allowed = fits || !locked.any(|row, verdict| verdict.is_lacking() && row.limit.over.refuses());
         let is_written = locked.choose_charges(case.request, is_allowed, &self.journal);
-        if is_written && let Some(obstacle) = self.obstacle_to_writing(case, rows, &decision) {
+        if is_written && let Some(obstacle) = self.obstacle_to_writing(case, locked.rows, decision) {
             return obstacle;
         }
         locked.each(|row, opened, slot, terms| {
@@ -224,16 +257,23 @@ impl Limiter {
         });
         if is_allowed {
             // A request that another limit refused would not have used this one.
-            self.note_demand(&mut locked, case, Verdict::Fits);
+            self.note_demand(locked, case, Verdict::Fits);
         }
-        locked.conclude(case.now, is_allowed, &mut decision);
+        locked.conclude(case.now, is_allowed, decision);
         if !fits {
-            self.attend_to_excess(&mut locked, case.now, is_allowed);
+            self.attend_to_excess(locked, case.now, is_allowed);
         }
         // A refusal is remembered only if it was charged, so that a retry is not charged again.
         let memo = memo.filter(|_| is_allowed || locked.opened.iter().any(|opened| opened.is_charged));
-        let position =
-            (is_written || memo.is_some()).then(|| self.write(&mut locked, case, is_written, memo, &mut decision));
-        Outcome::Decided(decision, position.flatten())
+        let position = (is_written || memo.is_some()).then(|| self.write(locked, case, is_written, memo, decision));
+        Outcome::Decided(position.flatten())
+    }
+}
+
+impl Decision {
+    /// Before any limit has been looked at.
+    pub(super) fn refuse(&mut self, refusal: Refusal) -> Outcome {
+        self.refusal = Some(refusal);
+        Outcome::Decided(None)
     }
 }

@@ -90,7 +90,8 @@ impl Slot {
 
 impl Limiter {
     /// Counts the request as demand on the rows that have this verdict.
-    pub(super) fn note_demand(&self, locked: &mut Locked<'_>, case: Case<'_>, verdict: Verdict) {
+    #[inline(always)]
+    pub(super) fn note_demand(&self, locked: &mut Locked<'_, '_>, case: Case<'_>, verdict: Verdict) {
         let (rows, is_short) = (locked.rows, verdict == Verdict::Short);
         locked.each(|row, opened, slot, terms| {
             if row.amount == 0 || opened.verdict != verdict {
@@ -145,7 +146,7 @@ impl Limiter {
     }
 
     /// Waits only if every shortage that would refuse the request may be made up.
-    pub(super) fn try_to_wait(&self, locked: &mut Locked<'_>, case: Case<'_>) -> Option<Outcome> {
+    pub(super) fn try_to_wait(&self, locked: &mut Locked<'_, '_>, case: Case<'_>) -> Option<Outcome> {
         let is_final = |row: &Row<'_>, verdict| matches!(verdict, Verdict::Refused(_)) && row.limit.over.refuses();
         if case.attempt == Attempt::Last || locked.any(is_final) {
             return None;

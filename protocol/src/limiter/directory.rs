@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::book::Book;
 use crate::charter::{Charter, Declared};
-use crate::limit::{Quantity, Sieve};
+use crate::limit::{Candidates, Quantity, Sieve};
 use crate::request::{Charge, Invalid, MAX_CHARGES, MAX_LABEL_BYTES, MAX_LABELS, Request};
 use crate::units::MAX_AMOUNT;
 use crate::{Key, LimitId};
@@ -76,6 +76,7 @@ impl Directory {
 
     /// Fills `rows` in the order in which their shards are locked. False if a resource rejects the
     /// request because no limit matches it.
+    #[inline(always)]
     pub fn find_rows<'a>(&'a self, request: &Request<'_>, rows: &mut Rows<'a>) -> Result<bool, Invalid> {
         if let Some(asked) = request.config_version.filter(|asked| *asked != self.version) {
             return Err(Invalid::ConfigVersion { asked, active: self.version });
@@ -93,7 +94,8 @@ impl Directory {
             };
             let before = rows.len();
             let label = |name: &str| charge.label(name);
-            let candidates = resource.sieve.candidates(label);
+            let space = &mut Candidates::new();
+            let candidates = resource.sieve.candidates(label, space);
             let limits = candidates.iter().map(|position| &resource.limits[*position as usize]);
             for (limit, book) in limits.filter(|(limit, _)| limit.applies(label)) {
                 match limit.key(label) {

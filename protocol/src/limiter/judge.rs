@@ -32,6 +32,7 @@ impl Slot {
 
     /// An estimate of what the whole mesh has left: peers are taken to be as idle as new keys here
     /// until they say otherwise.
+    #[inline(always)]
     pub fn remaining(&self, terms: &Terms) -> Tokens {
         let reported = self.extra.as_ref().and_then(|extra| extra.spent_elsewhere);
         if !terms.is_rate() {
@@ -68,6 +69,7 @@ impl Slot {
         }
     }
 
+    #[inline(always)]
     pub fn judge(&mut self, terms: &Terms, row: &Row<'_>, has_lease: bool) -> Verdict {
         if row.need > self.size(terms) {
             return Verdict::Refused(Refusal::NeverFits);
@@ -101,6 +103,7 @@ impl Slot {
     }
 
     /// Takes `amount`, as debt if it does not fit.
+    #[inline(always)]
     pub fn charge(&mut self, terms: &Terms, amount: u64, verdict: Verdict, is_reservation: bool) {
         match verdict {
             Verdict::Emergency => self.extra_mut().emergency += Tokens::whole(amount),
@@ -134,6 +137,7 @@ impl Slot {
         }
     }
 
+    #[inline(always)]
     pub fn status(
         &self,
         terms: &Terms,
@@ -169,6 +173,7 @@ impl Slot {
 }
 
 /// The status of a limit whose key has no slot.
+#[inline(always)]
 pub(crate) fn unopened_status(terms: &Terms, row: &Row<'_>, refusal: Option<Refusal>) -> LimitStatus {
     let limit = row.limit.quantity.size();
     let (quota, window) = terms.rules.first().map_or((limit, None), |rule| (rule.rate.count, Some(rule.rate.period)));

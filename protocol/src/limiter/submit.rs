@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Limiter;
-use super::check::{Attempt, Outcome};
+use super::check::{Attempt, Case, Outcome};
 use super::demand::Waiter;
 use super::owned::OwnedRequest;
 use super::turns::Tenant;
@@ -24,33 +24,44 @@ impl Limiter {
     /// `Ok(Some)` is the answer. On `Ok(None)`, `later` has been called, and its [`Reply`] gets the
     /// answer after a sync, a transfer or another node's decision, from any thread. A reply that is
     /// dropped means that the node has stopped.
+    #[inline]
     pub fn check(
         &self,
         now: Now,
         request: &Request<'_>,
         later: impl FnOnce() -> Reply,
     ) -> Result<Option<Decision>, Invalid> {
-        match self.attempt(now, request, Attempt::First)? {
-            Outcome::Decided(decision, None) => return Ok(Some(decision)),
-            Outcome::Decided(decision, position) => self.answer(later(), decision, position),
+        let mut decision = Decision::default();
+        match self.attempt(Case { now, request, attempt: Attempt::First }, &mut decision)? {
+            Outcome::Decided(None) => return Ok(Some(decision)),
+            Outcome::Decided(position) => self.answer(later(), decision, position),
             outcome => {
                 let arrival = Arrival { attempt: Attempt::First, is_forwarded: false };
-                self.pursue(now, OwnedRequest::of(request), arrival, outcome, later());
+                self.pursue(now, OwnedRequest::of(request), arrival, outcome, decision, later());
             }
         }
         Ok(None)
     }
 
     pub(crate) fn submit(&self, now: Now, request: OwnedRequest, arrival: Arrival, reply: Reply) {
-        match request.with(|request| self.attempt(now, request, arrival.attempt)) {
-            Ok(outcome) => self.pursue(now, request, arrival, outcome, reply),
+        let mut decision = Decision::default();
+        match request.with(|request| self.attempt(Case { now, request, attempt: arrival.attempt }, &mut decision)) {
+            Ok(outcome) => self.pursue(now, request, arrival, outcome, decision, reply),
             Err(invalid) => reply(Err(invalid)),
         }
     }
 
-    pub(crate) fn pursue(&self, now: Now, request: OwnedRequest, arrival: Arrival, outcome: Outcome, reply: Reply) {
+    pub(crate) fn pursue(
+        &self,
+        now: Now,
+        request: OwnedRequest,
+        arrival: Arrival,
+        outcome: Outcome,
+        decision: Decision,
+        reply: Reply,
+    ) {
         match outcome {
-            Outcome::Decided(decision, position) => self.answer(reply, decision, position),
+            Outcome::Decided(position) => self.answer(reply, decision, position),
             Outcome::Wait(lacking, patience, tenant) => {
                 let waiter = Waiter { request, reply, tenant, arrived: now, deadline: now.time + patience, lacking };
                 self.post(|inbox| inbox.waiters.push(waiter));

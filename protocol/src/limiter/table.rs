@@ -4,7 +4,6 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
-
 use super::index::Index;
 use super::slot::Slot;
 use crate::Key;

@@ -6,9 +6,10 @@ use super::Mesh;
 use super::dealings::{Dealing, View};
 use super::market::REFRESH;
 use crate::limiter::Account;
-use crate::limiter::check::{Attempt, Outcome};
+use crate::limiter::check::{Attempt, Case, Outcome};
 use crate::limiter::demand::{Lack, Waiter};
 use crate::limiter::submit::Arrival;
+use crate::request::Decision;
 use crate::units::Tokens;
 use crate::{Now, Time};
 
@@ -112,7 +113,9 @@ impl Mesh {
 
     fn retry(&mut self, now: Now, number: u64, attempt: Attempt) {
         let mut waiter = self.waiters.by_number.remove(&number).expect("callers have just seen it");
-        let outcome = waiter.request.with(|request| self.limiter.attempt(now, request, attempt));
+        let mut decision = Decision::default();
+        let outcome =
+            waiter.request.with(|request| self.limiter.attempt(Case { now, request, attempt }, &mut decision));
         if let Ok(Outcome::Wait(lacking, ..)) = outcome {
             let is_new = |lack: &&Lack| waiter.lacking.iter().all(|earlier| earlier.account != lack.account);
             for lack in lacking.iter().filter(is_new) {
@@ -130,7 +133,7 @@ impl Mesh {
         }
         let arrival = Arrival { attempt, is_forwarded: false };
         match outcome {
-            Ok(outcome) => self.limiter.pursue(now, waiter.request, arrival, outcome, waiter.reply),
+            Ok(outcome) => self.limiter.pursue(now, waiter.request, arrival, outcome, decision, waiter.reply),
             Err(invalid) => (waiter.reply)(Err(invalid)),
         }
     }

@@ -43,7 +43,7 @@ fn validate_reservation(request: &Request<'_>, ttl: Span) -> Result<(), Invalid>
 }
 
 impl Limiter {
-    pub(crate) fn attempt_once(&self, case: Case<'_>) -> Result<Outcome, Invalid> {
+    pub(crate) fn attempt_once(&self, case: Case<'_>, decision: &mut Decision) -> Result<Outcome, Invalid> {
         let Case { now, request, .. } = case;
         let lacks_id = || Invalid::field("request_id", "a reservation needs one, so that a retry is charged once");
         let id = request.request_id.ok_or_else(lacks_id)?;
@@ -55,14 +55,14 @@ impl Limiter {
             let reservation = record.view(now).map(Box::new);
             return match record.body {
                 Body::Check(first) | Body::Reservation(first, ..) if record.content == content => {
-                    let decision = Decision { reservation, decided_at: now.time, is_repeat: true, ..first };
+                    *decision = Decision { reservation, decided_at: now.time, is_repeat: true, ..first };
                     // The first answer may still be waiting for its sync.
-                    Ok(Outcome::Decided(decision, record.is_stored.then(|| self.journal.end())))
+                    Ok(Outcome::Decided(record.is_stored.then(|| self.journal.end())))
                 }
                 _ => Err(Invalid::ReusedId),
             };
         }
-        self.route(case, Some(Memo { desk: &mut desk, identity, content }))
+        self.route(case, Some(Memo { desk: &mut desk, identity, content }), decision)
     }
 }
 
