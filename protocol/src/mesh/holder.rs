@@ -11,6 +11,9 @@ use crate::{Epoch, NodeId, Span, Time, codec};
 /// Renewals whose grants are still of use; one lease sees no more than this many.
 const MAX_OPEN_RENEWALS: usize = 32;
 
+/// However long the lease, and however long its renewals have gone unanswered, it is asked for this often.
+const MAX_RETRY_WAIT: Span = Span::from_secs(1);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     /// The number of the renewal that was granted.
@@ -34,6 +37,17 @@ impl Holder {
     pub fn time_left(&self, now: Time) -> Span {
         self.lease.map_or(Span::ZERO, |lease| lease.end - now)
     }
+
+    /// Backs off, since a retry costs every node a signature and the leader a confirmation: if they are late
+    /// for want of CPU, more retries make them later.
+    fn retry_wait(&self, now: Time, lease: Span) -> Span {
+        let unanswered = self.open.front().map_or(Span::ZERO, |(_, sent)| now - *sent);
+        lease.scaled(1, 10).max(unanswered.scaled(1, 2)).min(MAX_RETRY_WAIT)
+    }
+
+    fn awaits(&self, grant: &Grant) -> Option<usize> {
+        self.open.iter().position(|(number, _)| *number == grant.number)
+    }
 }
 
 impl Mesh {
@@ -48,7 +62,7 @@ impl Mesh {
         }
         let holder = &mut self.holder;
         let is_retry = !holder.open.is_empty();
-        holder.next_renewal = now + self.charter.lease.scaled(1, 10).min(Span::from_secs(1));
+        holder.next_renewal = now + holder.retry_wait(now, self.charter.lease);
         holder.renewals += 1;
         holder.open.push_back((holder.renewals, now));
         if holder.open.len() > MAX_OPEN_RENEWALS {
@@ -91,7 +105,9 @@ impl Mesh {
         let Some(member) = self.charter.members.get(&signer).filter(|_| !self.charter.fenced.contains(&signer)) else {
             return;
         };
-        if !self.signer.verify(&member.identity.public_key, &codec::encode(&(signer, &body)), &signature) {
+        // A retry is granted once for each route, and only the first copy is worth verifying.
+        let is_spent = matches!(&body, LeaseMessage::Grant(grant) if self.holder.awaits(grant).is_none());
+        if is_spent || !self.signer.verify(&member.identity.public_key, &codec::encode(&(signer, &body)), &signature) {
             return;
         }
         match body {
@@ -108,14 +124,17 @@ impl Mesh {
                 .members
                 .get(&self.id)
                 .is_some_and(|me| me.standing == Standing::Good && me.generation == grant.generation);
-        let Some(place) = self.holder.open.iter().position(|(number, _)| is_current && *number == grant.number) else {
-            return;
-        };
+        let Some(place) = self.holder.awaits(grant).filter(|_| is_current) else { return };
         let start = self.holder.open[place].1;
         self.holder.open.drain(..=place);
-        if self.holder.open.is_empty() && !self.has_news_for_leader() {
-            self.holder.next_renewal = start + self.charter.lease.scaled(1, 5);
-        }
+        self.holder.next_renewal = match self.holder.open.back() {
+            None if !self.has_news_for_leader() => start + self.charter.lease.scaled(1, 5),
+            // The back-off is over, unless later renewals are overdue too.
+            latest => {
+                let sent = latest.map_or(start, |(_, sent)| *sent);
+                self.holder.next_renewal.min(sent + self.holder.retry_wait(sent, self.charter.lease))
+            }
+        };
         self.set_lease(Some(Lease {
             id: grant.number,
             epoch: grant.epoch,

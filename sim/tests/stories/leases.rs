@@ -1,12 +1,14 @@
 //! Partitions, failovers, and the leases that make cover safe.
 
+use quotamesh_protocol::Span;
 use quotamesh_protocol::charter::{Entry, Standing};
 use quotamesh_protocol::mesh::Message;
 use quotamesh_protocol::request::Refusal;
 use quotamesh_protocol::units::WHOLE;
+use quotamesh_sim::world::Setup;
 use quotamesh_sim::world::clock::SLOWEST;
 
-use crate::story::{KEEP, STOP, Story, THIRD};
+use crate::story::{KEEP, STOP, Story, THIRD, limits};
 
 fn wait_for_a_logged_reclaim(story: &mut Story) {
     story.wait_until(|story| story.log.uncommitted().any(|entry| matches!(entry, Entry::Reclaim { .. })));
@@ -123,31 +125,45 @@ fn a_new_leader_takes_every_lease_as_just_renewed() {
     assert!(story.wait_until(|story| story.is_reclaimed(2)) >= 12.5);
 }
 
-#[test]
-fn a_new_leader_renews_nothing_until_it_knows_what_the_last_one_logged() {
+/// Whether n2 gets a lease if it is heard again, after `meanwhile`, while its reclaim is logged and not committed.
+fn is_renewed_during_its_reclaim(meanwhile: impl FnOnce(&mut Story)) -> bool {
     let mut story = Story::of(STOP);
     story.log.conduct.holds_commits = true;
     story.network.isolate(2);
     wait_for_a_logged_reclaim(&mut story);
-    assert!(story.elect(1, usize::MAX));
+    meanwhile(&mut story);
     story.network.heal();
     story.wait(3.0);
-    assert!(!story.holding(2).usable);
+    let is_renewed = story.holding(2).usable;
     story.log.conduct.holds_commits = false;
     story.settle();
+    is_renewed
+}
+
+#[test]
+fn a_new_leader_renews_nothing_until_it_knows_what_the_last_one_logged() {
+    assert!(!is_renewed_during_its_reclaim(|story| assert!(story.elect(1, usize::MAX))));
 }
 
 #[test]
 fn a_lease_is_not_renewed_between_the_proposal_of_its_reclaim_and_the_commit() {
-    let mut story = Story::of(STOP);
-    story.log.conduct.holds_commits = true;
-    story.network.isolate(2);
-    wait_for_a_logged_reclaim(&mut story);
+    assert!(!is_renewed_during_its_reclaim(|_| ()));
+}
+
+#[test]
+fn unanswered_renewals_of_a_short_lease_back_off_and_a_grant_ends_that() {
+    let mut story = Story::set_up(Setup { lease: Span::from_secs(1), ..Setup::new(3, 1, limits(STOP)) });
+    story.trap(|from, to, message| (from, to) == (2, 0) && matches!(message, Message::Lease(_)));
+    story.network.cut(1, 2);
+    story.wait(20.0);
+    assert!((20..30).contains(&story.network.trapped.len()), "{}", story.network.trapped.len());
+    story.network.trap = None;
     story.network.heal();
-    story.wait(3.0);
-    assert!(!story.holding(2).usable);
-    story.log.conduct.holds_commits = false;
-    story.settle();
+    assert!(story.wait_until(|story| story.holding(2).usable) < 2.5);
+    for _ in 0..100 {
+        story.wait(0.05);
+        assert!(story.holding(2).usable);
+    }
 }
 
 #[test]

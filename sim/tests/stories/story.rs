@@ -57,7 +57,11 @@ impl Story {
     }
 
     pub fn with_nodes(founders: usize, fields: &str) -> Story {
-        let setup = Setup { trace: true, ..Setup::new(founders, 1, limits(fields)) };
+        Story::set_up(Setup::new(founders, 1, limits(fields)))
+    }
+
+    pub fn set_up(setup: Setup) -> Story {
+        let setup = Setup { trace: true, ..setup };
         let workloads: Vec<Box<dyn Workload>> =
             vec![Box::new(RateChecker::new(&TENANTS)), Box::new(Answers::default())];
         let mut story = Story { simulation: Simulation::new(setup, workloads), tenant: TENANTS[0] };
