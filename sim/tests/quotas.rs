@@ -24,7 +24,7 @@ impl Story {
     fn new(nodes: usize, fields: &str) -> Story {
         let file = format!("[[limit]]\nname = 'it'\nresource = 'it'\nper = ['org']\n{fields}");
         let limits = LimitsFile::parse(&file).unwrap().limits;
-        let mut story = Story(Simulation::new(Setup::new(nodes, 0, limits), Vec::new()));
+        let mut story = Story(Simulation::new(Setup::new(nodes, 1, limits), Vec::new()));
         story.pass(5_000);
         story
     }
@@ -297,6 +297,49 @@ fn a_reset_recovers_what_a_lost_node_held_and_lifts_its_debt_but_only_once() {
     story.0.world.submit(Entry::Forgive("it".to_owned()));
     story.pass(5_000);
     assert_eq!(story.exhaust(&[0, 1]), 90);
+}
+
+#[test]
+fn a_node_that_joins_after_a_reset_can_have_all_that_was_recovered() {
+    let mut story = Story::new(3, "budget = '90/month'");
+    story.retire(2);
+    assert_eq!(story.adjust(0, "lost", Change::Reset).unwrap().recovered, 30);
+    story.0.world.start(3);
+    assert!(story.0.world.submit(Entry::Join(story.0.world.identity(3))));
+    story.pass(10_000);
+    let decision = story.check(3, 89);
+    assert_eq!((decision.refusal, decision.limits[0].remaining), (None, 1));
+    assert_eq!(story.exhaust(&[3]), 1);
+}
+
+#[test]
+fn a_lost_report_of_freed_units_is_not_believed_for_long() {
+    for tries in (10..40).step_by(3) {
+        let mut story = Story::new(3, "concurrent = 7");
+        let [_, freed] = [("kept", 4), ("freed", 3)].map(|(id, amount)| story.reserve(1, id, amount).unwrap());
+        for _ in 0..tries {
+            story.pass(100);
+            assert_eq!(story.reserve(0, "all", 7), None);
+        }
+        story.0.world.network.drops_reports = true;
+        story.act(1, freed, Action::Cancel).unwrap();
+        story.pass(100);
+        story.0.world.network.heal();
+        story.pass(1_500);
+        assert!(story.reserve(0, "rest", 3).is_some(), "after {tries} tries");
+    }
+}
+
+#[test]
+fn a_quota_that_is_used_up_goes_on_refusing_without_a_wait() {
+    let mut story = Story::new(3, "budget = '30/month'");
+    assert_eq!(story.exhaust(&[0, 1, 2]), 30);
+    story.pass(1_000);
+    for _ in 0..500 {
+        story.pass(20);
+        let decision = story.check(0, 1);
+        assert_eq!((decision.refusal, decision.waited), (Some(Refusal::OverLimit), false));
+    }
 }
 
 #[test]

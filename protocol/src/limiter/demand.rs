@@ -104,6 +104,8 @@ impl Limiter {
                 }
                 let spare = slot.idle_share(terms, WHOLE - terms.own).max(Tokens::whole(row.need));
                 self.start_signal(slot).spare = spare;
+                // On a waiter's retry too: only a look replaces that guess, or ever ends the signal.
+                self.flag(row.book.id, slot);
             }
             let signal = slot.signal_mut().expect("it has one by now");
             let is_news = is_short != signal.refused.is_some();

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::message::KeyStanding;
+use crate::limiter::slot::Slot;
+use crate::limiter::terms::Terms;
 use crate::limiter::{Account, Gift};
 use crate::units::Tokens;
 use crate::{NodeId, Span, Time};
@@ -10,14 +12,17 @@ use crate::{NodeId, Span, Time};
 /// However busy a key is, checks and reports have it looked at no more often than this.
 const LEAST_INTERVAL: Span = Span::from_millis(15);
 
+/// A node gives or reports on one key once in this long, and may save up a few turns. Nodes whose views
+/// disagree can then pass a share to and fro no faster, however short their link and however many requests wait.
+const TURN: Span = Span::from_millis(25);
+const SAVED_TURNS: u64 = 8;
+
 #[derive(Debug, Default)]
 pub(super) struct Dealing {
     due: Option<Time>,
     pub stepped: Option<Time>,
     /// Tokens asked for each second, smoothed.
     pub demand: f64,
-    /// When `demand` was last zero.
-    pub demand_since: Time,
     pub last_asked: Option<Time>,
     pub last_refused: Option<Time>,
     /// When anyone last had demand for the key, or its capacity last moved.
@@ -28,6 +33,10 @@ pub(super) struct Dealing {
     /// The last report sent.
     pub told: Option<(Time, KeyStanding)>,
     pub reply_to: Vec<NodeId>,
+    /// When peers were last asked to renew their reports of a stock.
+    pub last_inquiry: Option<Time>,
+    /// When the turns taken so far will have been paid for.
+    turns_until: Time,
     pub views: Vec<View>,
     /// In order of arrival; some may have been answered since.
     pub waiters: VecDeque<u64>,
@@ -46,6 +55,7 @@ pub(super) struct StandingRefusal {
 pub(super) struct View {
     pub peer: NodeId,
     pub standing: KeyStanding,
+    pub restored: Tokens,
     pub heard: Time,
     /// What was sent to it that the report does not show, by number in the lane.
     pub on_the_way: Vec<(u64, Gift)>,
@@ -55,6 +65,27 @@ pub(super) struct View {
 pub(super) struct Dealings {
     by_account: BTreeMap<Account, Dealing>,
     agenda: BTreeSet<(Time, Account)>,
+}
+
+impl Dealing {
+    pub fn wait_for_turn(&self, now: Time) -> Span {
+        self.turns_until - (now + TURN.scaled(SAVED_TURNS, 1))
+    }
+
+    pub fn take_turn(&mut self, now: Time) {
+        self.turns_until = self.turns_until.max(now) + TURN;
+    }
+
+    /// The write-off that peers know to have been recovered, and this node does not.
+    pub fn restored_elsewhere(&self, slot: &Slot, terms: &Terms) -> Tokens {
+        let Some(most) = self.views.iter().map(|view| view.restored).max() else { return Tokens::ZERO };
+        let written_off = Tokens::whole(terms.active.ceiling(&slot.key)) - slot.stock(terms);
+        (most - restored(slot)).min(written_off).max(Tokens::ZERO)
+    }
+}
+
+pub(super) fn restored(slot: &Slot) -> Tokens {
+    slot.tally().map_or(Tokens::ZERO, |tally| tally.restored)
 }
 
 impl Dealings {

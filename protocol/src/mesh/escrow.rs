@@ -165,7 +165,7 @@ impl Mesh {
                 }
             }
         });
-        // With nobody waiting there is no hurry, and two nodes cannot pass a share to and fro at the speed of their link.
+        // With nobody waiting there is no hurry.
         match self.dealings.get(&account).is_some_and(|dealing| !dealing.waiters.is_empty()) {
             true => self.dealings.wake(account, now.time),
             false => self.dealings.wake_soon(account, now.time),

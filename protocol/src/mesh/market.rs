@@ -1,7 +1,7 @@
 //! How one key stands throughout the mesh, as far as this node can tell from reports.
 
 use super::Mesh;
-use super::dealings::{Dealing, View};
+use super::dealings::Dealing;
 use super::message::{Claim, KeyStanding};
 use super::peer::Peer;
 use crate::charter::Mode;
@@ -12,6 +12,9 @@ use crate::{NodeId, Span, Time};
 
 /// A node with demand reports at least this often, so one that has been silent for three times as long has none.
 pub(super) const REFRESH: Span = Span::from_secs(2);
+
+/// Stock that was freed is known only from a report, which may be lost. So nobody is refused on one this old.
+pub(super) const STOCK_TRUST: Span = Span::from_millis(1_500);
 
 /// Nodes closer than this trade no more eagerly, or they would fill their link with reports.
 const LEAST_ROUND_TRIP: Span = Span::from_millis(50);
@@ -35,7 +38,7 @@ pub(super) struct Party {
     pub own: f64,
     pub balance: f64,
     pub spent: f64,
-    /// How much of `spent` is only a guess, from its demand or from an old report.
+    /// How much of `spent` is only a guess from its demand.
     pub drained: f64,
     pub rate: f64,
     pub demand: f64,
@@ -53,6 +56,10 @@ pub(super) struct Market {
     pub spent_elsewhere: f64,
     /// Whether every member is among the parties.
     pub is_whole: bool,
+    /// Of a stock, when the party that has been silent longest was heard; `None` if one is silent past `STOCK_TRUST`.
+    pub known_since: Option<Time>,
+    /// Of a stock, the most that there could be anywhere, whatever has been written off.
+    pub ceiling: f64,
 }
 
 pub(super) fn fraction(parts: Parts) -> f64 {
@@ -117,6 +124,10 @@ impl Market {
     /// The tokens that peers may have for a waiter here. What no report accounts for is taken to be full
     /// and on its way; if some node is out of reach, only while capacity `is_moving`.
     pub fn spare(&self, is_moving: bool) -> f64 {
+        if self.scale.is_stock && self.known_since.is_none() {
+            // A waiter's claim has the peers asked, so it is refused on their word and never on a guess.
+            return (self.ceiling - self.parties[0].capacity()).max(0.0);
+        }
         let held =
             self.parties[1..].iter().filter(|party| !self.is_dry(party)).map(|party| party.balance + party.drained);
         let unseen: f64 = self.parties.iter().map(|party| party.own * self.scale.size - party.capacity()).sum();
@@ -141,7 +152,7 @@ impl Mesh {
             && !self.charter.fenced.contains(&peer.id)
     }
 
-    pub(super) fn scale(&self, slot: &Slot, terms: &Terms, now: Time) -> Scale {
+    pub(super) fn scale(&self, slot: &Slot, terms: &Terms, dealing: &Dealing, now: Time) -> Scale {
         let round_trip = self
             .peers
             .values()
@@ -150,7 +161,8 @@ impl Mesh {
             .fold(LEAST_ROUND_TRIP, Span::max)
             .as_secs_f64();
         if !terms.is_rate() {
-            return Scale { size: slot.stock(terms).approximately(), rate: 0.0, is_stock: true, round_trip };
+            let size = (slot.stock(terms) + dealing.restored_elsewhere(slot, terms)).approximately();
+            return Scale { size, rate: 0.0, is_stock: true, round_trip };
         }
         let rate = terms.rule(slot).rate;
         Scale {
@@ -175,9 +187,12 @@ impl Mesh {
             parties: vec![scale.party(self.id, terms.own, me, true)],
             spent_elsewhere: 0.0,
             is_whole: true,
+            known_since: scale.is_stock.then_some(now),
+            ceiling: if scale.is_stock { terms.active.ceiling(&slot.key) as f64 } else { scale.size },
         };
         let can_trade = !self.flags.leaving && !terms.frozen && (!terms.needs_lease() || self.limiter.has_lease(now));
-        for peer in self.peers.values() {
+        // A retired peer is kept until its sessions lapse, but its stock has been written off or handed on.
+        for peer in self.peers.values().filter(|peer| !scale.is_stock || self.charter.members.contains_key(&peer.id)) {
             let cover = if terms.active.mode == Mode::Stop { self.charter.cover_held_by(peer.id) } else { 0 };
             let own = self.charter.members.get(&peer.id).map_or(0, |member| member.base) + cover;
             let view = dealing.views.iter().find(|view| view.peer == peer.id);
@@ -210,15 +225,10 @@ impl Mesh {
                 }
             };
             market.spent_elsewhere += standing.spent - drained;
-            // Stock may have been freed since, and the report of that lost. A node with demand keeps asking.
-            let is_old = |view: &View| {
-                now - view.heard > REFRESH.scaled(4, 1) || dealing.demand_since - view.heard > REFRESH.scaled(1, 2)
-            };
-            if scale.is_stock && view.is_some_and(is_old) {
-                drained = standing.spent;
-            }
             if can_trade && self.can_trade_with(peer, terms, now) {
                 market.parties.push(Party { drained, ..scale.party(peer.id, own, standing, view.is_some()) });
+                let heard = view.map(|view| view.heard).filter(|heard| now - *heard < STOCK_TRUST);
+                market.known_since = market.known_since.min(heard);
             } else {
                 market.is_whole = false;
             }

@@ -166,6 +166,8 @@ pub enum Cargo {
 pub struct Report {
     pub account: Account,
     pub standing: KeyStanding,
+    /// Written-off stock that adjustments have recovered, which a node that joined since cannot know of.
+    pub restored: Tokens,
     pub wants_reply: bool,
 }
 

@@ -49,24 +49,32 @@ impl Scale {
     }
 }
 
-/// One plan for each party; the first, for this node, is empty. A node that has `just_given` meets only
-/// debts and claims, so that views which disagree cannot bounce a share to and fro at the speed of the link.
-pub(super) fn plan(market: &Market, just_given: bool) -> Vec<Plan> {
+/// What to send to the party at each place. Gifts are rounded up, so the last may come short: debts are
+/// listed first, then claims in their order. A node that has `just_given` meets only those two.
+pub(super) fn plan(market: &Market, just_given: bool) -> Vec<(usize, Plan)> {
     let mut plans = vec![Plan::default(); market.parties.len()];
-    let mut claimants = rank_claimants(&market.parties);
-    let weights = weights(market);
+    let claimants = rank_claimants(&market.parties);
     let (floors, left) = meet_claims(market, &claimants, &mut plans);
-    if just_given {
-        return plans;
+    if !just_given {
+        share_the_rest(market, claimants.clone(), &floors, left, &mut plans);
     }
-    share_tokens(market, &floors, left, &weights, &mut plans);
+    let mut plans: Vec<_> = plans.into_iter().enumerate().filter(|(_, plan)| *plan != Plan::default()).collect();
+    plans.sort_by_key(|(place, _)| {
+        let is_debtor = market.scale.is_stock && market.parties[*place].balance < 0.0;
+        (!is_debtor, claimants.iter().position(|(claimant, _)| claimant == place).unwrap_or(usize::MAX))
+    });
+    plans
+}
+
+fn share_the_rest(market: &Market, mut claimants: Vec<(usize, f64)>, floors: &[f64], left: f64, plans: &mut [Plan]) {
+    let weights = weights(market);
+    share_tokens(market, floors, left, &weights, plans);
     if !market.scale.is_stock {
         // Capacity must stay with the claims that tokens have gone to.
         claimants.sort_by_key(|(place, _)| floors[*place] == 0.0);
-        let floors = share_capacity(market, &claimants, &weights, &mut plans);
-        share_rate(market, &floors, &mut plans);
+        let floors = share_capacity(market, &claimants, &weights, plans);
+        share_rate(market, &floors, plans);
     }
-    plans
 }
 
 /// Claims in the one order that all nodes use; without it each would end with a fraction of the last token.
@@ -243,4 +251,25 @@ fn fair_shares(mut left: f64, wants: &[f64]) -> Vec<f64> {
         left -= shares[place];
     }
     shares
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::NodeId;
+    use crate::mesh::message::{Claim, KeyStanding};
+    use crate::units::WHOLE;
+
+    #[test]
+    fn the_first_claim_is_met_first_however_little_it_lacks() {
+        let scale = Scale { size: 6_000.0, rate: 1.0, is_stock: false, round_trip: 0.05 };
+        let party = |id, balance, since_ms| {
+            let claim = Some(Claim { tokens: 4_670.0, is_waiting: true, since_ms });
+            scale.party(NodeId(id), WHOLE / 3, KeyStanding { balance, claim, ..KeyStanding::default() }, true)
+        };
+        let parties = vec![party(0, 0.008, 3), party(1, 1_329.995, 2), party(2, 4_669.997, 1)];
+        let market =
+            Market { scale, parties, spent_elsewhere: 0.0, is_whole: true, known_since: None, ceiling: scale.size };
+        assert_eq!(plan(&market, true).iter().map(|(place, _)| *place).collect::<Vec<_>>(), [2, 1]);
+    }
 }

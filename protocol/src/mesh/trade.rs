@@ -3,17 +3,17 @@
 use std::sync::atomic::Ordering;
 
 use super::Mesh;
-use super::dealings::{Dealing, StandingRefusal, View};
+use super::dealings::{Dealing, StandingRefusal, View, restored};
 use super::escrow::Sent;
-use super::market::{Market, REFRESH, Scale};
+use super::market::{Market, REFRESH, STOCK_TRUST, Scale};
 use super::message::{Claim, KeyStanding, Report};
 use super::policy::{self, Plan};
 use super::waiters::Line;
 use crate::limit::Quantity;
+use crate::limiter::Gift;
 use crate::limiter::demand::MAX_TRADED_KEYS;
 use crate::limiter::slot::Slot;
 use crate::limiter::terms::Terms;
-use crate::limiter::{Account, Gift};
 use crate::units::{Parts, Tokens, WHOLE};
 use crate::{NodeId, Now, Span, Time};
 
@@ -41,7 +41,7 @@ fn seconds(seconds: f64) -> Span {
 
 impl Mesh {
     pub(super) fn handle_report(&mut self, now: Now, from: NodeId, report: Report) {
-        let Report { account, standing, wants_reply } = report;
+        let Report { account, standing, restored, wants_reply } = report;
         let (Some(active), Some(book)) = (self.charter.limits.get(&account.limit), self.books.get(&account.limit))
         else {
             return;
@@ -69,7 +69,7 @@ impl Mesh {
         }
         let mut on_the_way = earlier.map(|view| view.on_the_way).unwrap_or_default();
         on_the_way.retain(|(number, _)| *number >= acknowledged);
-        dealing.views.push(View { peer: from, standing, heard: now.time, on_the_way });
+        dealing.views.push(View { peer: from, standing, restored, heard: now.time, on_the_way });
         if wants_reply && !dealing.reply_to.contains(&from) {
             dealing.reply_to.push(from);
         }
@@ -99,7 +99,7 @@ impl Mesh {
     }
 
     fn look(&mut self, now: Now, slot: &mut Slot, terms: &Terms, dealing: &mut Dealing, line: Option<Line>) -> Finding {
-        let scale = self.scale(slot, terms, now.time);
+        let scale = self.scale(slot, terms, dealing, now.time);
         self.measure_demand(now, slot, terms, dealing, scale);
         if slot.drop_loans(terms, |session| !self.is_current(session)) {
             // What was in flight is void, and the peer's share is not what it said.
@@ -123,15 +123,20 @@ impl Mesh {
         let pause = dealing.last_given.map_or(Span::ZERO, |given| given + seconds(0.5 * scale.round_trip) - now.time);
         let mut sent = self.return_unwanted(now.time, slot, terms, is_idle);
         let has_debtor = scale.is_stock && market.parties.iter().any(|party| party.balance < 0.0);
-        if sent.is_empty() && (!is_idle || has_debtor) && market.parties.len() > 1 {
+        let turn = dealing.wait_for_turn(now.time);
+        let has_turn = turn == Span::ZERO;
+        if has_turn && sent.is_empty() && (!is_idle || has_debtor) && market.parties.len() > 1 {
             sent = self.carry_out(slot, terms, &market, policy::plan(&market, pause > Span::ZERO));
         }
-        if !sent.is_empty() {
+        let has_given = !sent.is_empty();
+        if has_given {
             note_sent(dealing, sent, now.time);
             me = standing(slot, terms, dealing, claim);
             market = self.survey(slot, terms, dealing, scale, me, now.time);
         }
-        self.report(now.time, slot.account(terms.active.id), dealing, &market, me);
+        if has_turn && (self.report(now.time, slot, terms, dealing, &market, me) || has_given) {
+            dealing.take_turn(now.time);
+        }
         dealing.stepped = Some(now.time);
 
         let is_moving = now.time - dealing.last_moved < seconds(3.0 * scale.round_trip + 0.05);
@@ -139,11 +144,12 @@ impl Mesh {
         let obtainable = slot.free(terms) + spare + Tokens::about(market.parties[0].rate * scale.round_trip);
         if !dealing.views.is_empty() {
             slot.extra_mut().spent_elsewhere = Some(match scale.is_stock {
-                true => Tokens::whole(market.spent_elsewhere.round() as u64),
+                true => Tokens::whole(market.spent_elsewhere.round() as u64) - dealing.restored_elsewhere(slot, terms),
                 false => Tokens::about(market.spent_elsewhere),
             });
         }
-        if is_idle && slot.loans().is_empty() && (!slot.is_indebted(terms) || is_long_over(slot, terms, now)) {
+        let is_clear = slot.loans().is_empty() && (!slot.is_indebted(terms) || is_long_over(slot, terms, now));
+        if is_idle && is_clear && has_turn {
             self.limiter.end_signal(slot, terms);
             return Finding { next: None, obtainable };
         }
@@ -157,12 +163,14 @@ impl Mesh {
             (true, _) => seconds(scale.interval()),
             _ if is_idle => QUIET_INTERVAL,
             (false, false) => seconds(scale.fill_time() / 8.0).clamp(seconds(scale.interval()), QUIET_INTERVAL),
-
             (false, true) => (dealing.last_busy + linger - now.time).min(QUIET_INTERVAL),
         };
-        if pause > Span::ZERO {
-            wait = wait.min(pause);
-        }
+        // What checks are told of a stock must not outlive the reports that it rests on.
+        let known_since = market.known_since.filter(|_| market.parties.len() > 1);
+        let until = |age: Span| known_since.map_or(Span::ZERO, |since| since + age - now.time);
+        let inquiry = if claim.is_some() { until(inquiry_age(scale)) } else { Span::ZERO };
+        let timers = [pause, turn, inquiry, until(STOCK_TRUST)];
+        wait = timers.into_iter().filter(|timer| *timer > Span::ZERO).fold(wait, Span::min);
         if let Some(line) = line {
             let own_refill = terms.is_rate().then(|| slot.time_to_hold(terms, line.first_need)).flatten();
             wait = wait.min(seconds(scale.round_trip + 0.02)).min(own_refill.unwrap_or(wait));
@@ -176,9 +184,6 @@ impl Mesh {
         let (asked, refused) = (std::mem::take(&mut signal.asked), signal.refused);
         let (memory, elapsed) =
             (scale.memory(), dealing.stepped.map_or(0.0, |stepped| (now.time - stepped).as_secs_f64()));
-        if dealing.demand == 0.0 {
-            dealing.demand_since = now.time;
-        }
         // After a quiet spell, what was asked came just now, not over the whole spell.
         let elapsed = if dealing.demand > 0.0 { elapsed } else { 0.0 };
         dealing.demand = (dealing.demand * memory + asked.approximately()) / (memory + elapsed);
@@ -219,11 +224,9 @@ impl Mesh {
         unwanted.iter().filter_map(|session| self.send_share(slot, terms, session, wish)).collect()
     }
 
-    fn carry_out(&mut self, slot: &mut Slot, terms: &Terms, market: &Market, plans: Vec<Plan>) -> Vec<Sent> {
+    fn carry_out(&mut self, slot: &mut Slot, terms: &Terms, market: &Market, plans: Vec<(usize, Plan)>) -> Vec<Sent> {
         let (scale, mut sent) = (market.scale, Vec::new());
-        for (party, plan) in
-            market.parties.iter().zip(plans).filter(|(party, plan)| party.has_reported && *plan != Plan::default())
-        {
+        for (place, plan) in plans.into_iter().filter(|(place, _)| market.parties[*place].has_reported) {
             // Rounded up, so that "all that is here" leaves no crumb behind.
             let mut wish = Gift {
                 tokens: Tokens::about(plan.tokens + if plan.tokens > 0.0 { scale.trifle() } else { 0.0 }),
@@ -236,20 +239,36 @@ impl Mesh {
                 wish.capacity = carrier + Tokens::about(plan.room).parts_to_hold(rule.rate.burst);
                 wish.rate = (plan.rate / scale.rate * f64::from(WHOLE)).ceil() as Parts;
             }
-            sent.extend(self.give(slot, terms, party.id, wish, true));
+            sent.extend(self.give(slot, terms, market.parties[place].id, wish, true));
         }
         sent
     }
 
-    /// Tells peers how the key stands if they could not work it out from the last report.
-    fn report(&mut self, now: Time, account: Account, dealing: &mut Dealing, market: &Market, me: KeyStanding) {
+    /// Tells peers how the key stands if they could not work it out from the last report. True if any was told.
+    fn report(
+        &mut self,
+        now: Time,
+        slot: &Slot,
+        terms: &Terms,
+        dealing: &mut Dealing,
+        market: &Market,
+        me: KeyStanding,
+    ) -> bool {
         let scale = market.scale;
         let is_wanted = me.demand > 0.0 || me.claim.is_some() || me.balance < 0.0;
         let (is_waiting, patience) = (me.claim.is_some_and(|claim| claim.is_waiting), seconds(2.0 * scale.round_trip));
-        let is_news = dealing.told.is_none_or(|(at, told)| {
-            let is_due = now - at >= if is_waiting { patience } else { REFRESH };
-            (is_wanted && is_due) || differs(scale, scale.project(told, now - at), me)
-        });
+        let is_inquiry = scale.is_stock
+            && me.claim.is_some()
+            && market.known_since.is_none_or(|since| now - since >= inquiry_age(scale))
+            && dealing.last_inquiry.is_none_or(|last| now - last >= patience);
+        if is_inquiry {
+            dealing.last_inquiry = Some(now);
+        }
+        let is_news = is_inquiry
+            || dealing.told.is_none_or(|(at, told)| {
+                let is_due = now - at >= if is_waiting { patience } else { REFRESH };
+                (is_wanted && is_due) || differs(scale, scale.project(told, now - at), me)
+            });
         // A bucket's figures can be projected; stock that was freed is known only from a report.
         let trust = if scale.is_stock { REFRESH.scaled(1, 2) } else { REFRESH.scaled(2, 1) };
         let is_first = dealing.told.is_none() && dealing.reply_to.is_empty();
@@ -262,10 +281,18 @@ impl Mesh {
         {
             let view = dealing.views.iter().find(|view| view.peer == peer.id);
             let is_stale = view.is_none_or(|view| now - view.heard > if is_waiting { patience } else { trust });
-            let wants_reply = is_news && (is_wanted || is_first) && is_stale && !reply_to.contains(&peer.id);
-            peer.reports.push(Report { account: account.clone(), standing: me, wants_reply });
+            let wants_reply =
+                is_news && (is_wanted || is_first) && (is_stale || is_inquiry) && !reply_to.contains(&peer.id);
+            let (account, restored) = (slot.account(terms.active.id), restored(slot));
+            peer.reports.push(Report { account, standing: me, restored, wants_reply });
         }
+        is_news || !reply_to.is_empty()
     }
+}
+
+/// A node that is short of a stock has reports renewed at this age, so that its refusals need not wait for them.
+fn inquiry_age(scale: Scale) -> Span {
+    seconds(STOCK_TRUST.as_secs_f64() - 2.0 * scale.round_trip).max(STOCK_TRUST.scaled(1, 2))
 }
 
 /// Whether the slot's window ended a whole window ago, so that its debts no longer matter.
@@ -331,9 +358,9 @@ fn differs(scale: Scale, expected: KeyStanding, actual: KeyStanding) -> bool {
         || expected.rate.abs_diff(actual.rate) > WHOLE / 50
         || (!scale.is_stock && (capacity(expected) - capacity(actual)).abs() > scale.size / 32.0)
         || (scale.is_stock && (actual.spent < expected.spent || actual.spent - expected.spent > tolerance.max(0.5)))
- || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
+        || (expected.balance - actual.balance).abs() > tolerance.max(1e3 * scale.trifle())
         || (demand > 0.0) != (old_demand > 0.0)
- // Room without rate is never filled, however little it is.
- || (expected.rate > 0 && actual.rate == 0)
+        // Room without rate is never filled, however little it is.
+        || (expected.rate > 0 && actual.rate == 0)
         || demand_gap > 0.05 * scale.rate + 0.15 * old_demand.min(scale.rate)
 }

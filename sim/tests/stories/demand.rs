@@ -1,8 +1,9 @@
 //! The limit follows demand.
 
-use quotamesh_sim::world::Ask;
+use quotamesh_protocol::Span;
+use quotamesh_sim::world::{Ask, Setup};
 
-use crate::story::Story;
+use crate::story::{Story, limits};
 
 #[test]
 fn when_all_demand_moves_to_another_region_the_whole_rate_follows_within_two_seconds() {
@@ -30,6 +31,21 @@ fn of_three_rivals_for_the_last_token_exactly_one_wins() {
     let mut story = Story::of("rate = '1/min'");
     let tickets = [0, 1, 2].map(|node| story.check(node, Ask::new("api", "ann", 1)).unwrap());
     assert_eq!(tickets.into_iter().filter(|ticket| story.answer_to(*ticket).is_allowed()).count(), 1);
+}
+
+#[test]
+fn nodes_that_disagree_on_whose_claim_is_first_do_not_flood_their_link() {
+    let setup = Setup::new(3, 1, limits("rate = '60/min'\nburst = 6000\nover = 'queue'\nmax_wait = '3s'"));
+    let mut story = Story::set_up(Setup { round_trips: vec![vec![Span::from_millis(1); 4]; 4], ..setup }); // n2 hears only n1's claim and lends to it. n1 returns the loan, for n2 to pass on to n0.
+    story.network.cut(0, 2);
+    story.wait(3.0);
+    let before = story.network.messages_sent;
+    for node in 0..3 {
+        story.check(node, Ask::new("api", "ann", 4_670)).unwrap();
+        story.wait(0.001);
+    }
+    story.wait(3.0);
+    assert!(story.network.messages_sent - before < 900, "{}", story.network.messages_sent - before);
 }
 
 #[test]
