@@ -17,7 +17,25 @@ pub const MAX_DECODED_BYTES: usize = 512 << 20;
 pub struct DecodeError(pub String);
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
-    bincode::serde::encode_to_vec(value, bincode::config::standard()).expect("our types have known lengths")
+    // Most values fit, and growing to this from nothing would take four allocations.
+    let mut bytes = Vec::with_capacity(64);
+    encode_onto(&mut bytes, value);
+    bytes
+}
+
+pub fn encode_onto<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) {
+    bincode::serde::encode_into_writer(value, Onto(bytes), bincode::config::standard())
+        .expect("our types have known lengths");
+}
+
+struct Onto<'a>(&'a mut Vec<u8>);
+
+impl bincode::enc::write::Writer for Onto<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), bincode::error::EncodeError> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::codec::{self, DecodeError};
-use crate::disk::{Disk, Space, Write};
+use crate::disk::{Changes, Disk, Space};
 
 /// A count of writes since the data directory was made.
 pub type Position = u64;
@@ -17,6 +17,9 @@ pub type Wake = Box<dyn Fn() + Send + Sync>;
 
 /// Past this many unsynced writes, requests that would add to them are refused.
 const MAX_BACKLOG: u64 = 1 << 20;
+
+/// A batch starts with room for as much as the one before it held, up to this.
+const MAX_RESERVED_BYTES: usize = 64 << 10;
 
 /// Writes in one total order, of which a crash loses only a tail.
 ///
@@ -30,38 +33,43 @@ pub struct Journal {
 
 #[derive(Default)]
 struct Queue {
-    writes: Vec<Write>,
+    writes: Changes,
+    /// Those since a hold began, while it lasts.
+    held: Option<Changes>,
     taken: Position,
-    /// While held, how many of `writes` came before the hold.
-    held_at: Option<usize>,
     followers: VecDeque<(Position, Box<dyn FnOnce() + Send>)>,
 }
 
 /// Writes that reach the disk together or not at all.
-pub struct Writes<'a>(&'a mut Vec<Write>);
+pub struct Writes<'a>(&'a mut Changes);
 
 pub struct Batch {
-    pub writes: Vec<Write>,
+    pub writes: Changes,
     pub upto: Position,
 }
 
 impl Writes<'_> {
-    pub fn put<T: Serialize + ?Sized>(&mut self, key: Vec<u8>, value: &T) {
-        self.put_bytes(key, codec::encode(value));
+    pub fn put<T: Serialize + ?Sized>(&mut self, key: impl AsRef<[u8]>, value: &T) {
+        self.0.put(key, value);
     }
 
-    pub fn put_bytes(&mut self, key: Vec<u8>, value: Vec<u8>) {
-        self.0.push(Write { key, value: Some(value) });
+    pub fn put_bytes(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.0.put_bytes(key, value);
     }
 
-    pub fn erase(&mut self, key: Vec<u8>) {
-        self.0.push(Write { key, value: None });
+    pub fn erase(&mut self, key: impl AsRef<[u8]>) {
+        self.0.erase(key);
+    }
+
+    /// Adds writes that were encoded outside the journal's lock.
+    pub fn append(&mut self, changes: &Changes) {
+        self.0.append(changes);
     }
 }
 
 impl Queue {
     fn end(&self) -> Position {
-        self.taken + self.writes.len() as u64
+        self.taken + (self.writes.len() + self.held.as_ref().map_or(0, Changes::len)) as u64
     }
 }
 
@@ -74,9 +82,10 @@ impl Journal {
     /// Runs `write` under the journal's lock, and gives the position that covers what it wrote.
     pub fn append(&self, write: impl FnOnce(&mut Writes<'_>)) -> Position {
         let mut queue = self.queue.lock();
-        let was_empty = queue.writes.is_empty();
-        write(&mut Writes(&mut queue.writes));
-        if was_empty && !queue.writes.is_empty() && queue.held_at.is_none() {
+        let Queue { writes, held, .. } = &mut *queue;
+        let was_empty = writes.is_empty();
+        write(&mut Writes(held.as_mut().unwrap_or(writes)));
+        if was_empty && !writes.is_empty() {
             (self.wake_writer)();
         }
         queue.end()
@@ -85,14 +94,12 @@ impl Journal {
     /// Keeps everything that any thread appends during `step` in one batch. Only the thread that drives the
     /// mesh calls this. If `step` panics, none of it is ever written.
     pub(crate) fn atomically<T>(&self, step: impl FnOnce() -> T) -> T {
-        let mut queue = self.queue.lock();
-        assert!(queue.held_at.is_none(), "steps do not nest");
-        queue.held_at = Some(queue.writes.len());
-        drop(queue);
+        assert!(self.queue.lock().held.replace(Changes::default()).is_none(), "steps do not nest");
         let outcome = step();
         let mut queue = self.queue.lock();
-        queue.held_at = None;
-        if !queue.writes.is_empty() {
+        let (held, was_empty) = (queue.held.take().unwrap_or_default(), queue.writes.is_empty());
+        queue.writes.append(&held);
+        if was_empty && !held.is_empty() {
             (self.wake_writer)();
         }
         outcome
@@ -105,7 +112,10 @@ impl Journal {
             drop(queue);
             return follower();
         }
-        let place = queue.followers.partition_point(|(earlier, _)| *earlier <= position);
+        let place = match queue.followers.back() {
+            Some((last, _)) if *last > position => queue.followers.partition_point(|(earlier, _)| *earlier <= position),
+            _ => queue.followers.len(),
+        };
         queue.followers.insert(place, (position, Box::new(follower)));
     }
 
@@ -118,6 +128,11 @@ impl Journal {
         self.durable.load(Ordering::Acquire)
     }
 
+    /// How many followers have yet to run.
+    pub fn waiting(&self) -> usize {
+        self.queue.lock().followers.len()
+    }
+
     pub fn is_backlogged(&self) -> bool {
         self.end().saturating_sub(self.durable()) > MAX_BACKLOG
     }
@@ -125,15 +140,13 @@ impl Journal {
     /// The next batch. Where it writes a key twice, the later write stands.
     pub fn take(&self) -> Option<Batch> {
         let mut queue = self.queue.lock();
-        let count = queue.held_at.unwrap_or(queue.writes.len());
-        if count == 0 {
+        if queue.writes.is_empty() {
             return None;
         }
-        let held = queue.writes.split_off(count);
-        let mut writes = std::mem::replace(&mut queue.writes, held);
-        queue.held_at = queue.held_at.map(|_| 0);
-        queue.taken += count as u64;
-        Writes(&mut writes).put(Space::Journal.key(&[]), &queue.taken);
+        let next = Changes::with_capacity(queue.writes.as_bytes().len().min(MAX_RESERVED_BYTES));
+        let mut writes = std::mem::replace(&mut queue.writes, next);
+        queue.taken += writes.len() as u64;
+        writes.put([Space::Journal as u8], &queue.taken);
         Some(Batch { writes, upto: queue.taken })
     }
 

@@ -1,145 +1,143 @@
 //! The ordered map on disk. No other module names sled.
 
-use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use parking_lot::Mutex;
-use quotamesh_protocol::disk::{Disk, Visitor, Write};
+use quotamesh_protocol::disk::Change;
 
-/// A sync rewrites each leaf that it touches, so leaves are small.
+/// A flush rewrites each leaf that it touches, so leaves are small.
 const LEAF_KEYS: usize = 64;
 /// One tree for each space, so that a busy small record never shares a leaf with another space's large one.
-const TREES: usize = 24;
-const CACHE_BYTES: usize = 128 << 20;
+pub const TREES: usize = 24;
+const CACHE_BYTES: usize = 64 << 20;
+/// Erasures of absent keys in a row, after which it is worth asking where the next key is.
+const MISSES_BEFORE_SEEKING: usize = 16;
+/// Kept apart from every space.
+const MARK_KEY: &[u8] = b"mark";
 
 type Tree = sled::Tree<LEAF_KEYS>;
+pub type Stored = sled::InlineArray;
 
 /// Reads from any thread. A sled handle serves one thread at a time.
-pub struct Reader {
-    trees: Vec<Mutex<Tree>>,
-    on_failure: Box<dyn Fn(&io::Error) + Send + Sync>,
-}
+pub struct Reader(Vec<Mutex<Tree>>);
 
 /// The only handle that writes.
 pub struct Writer {
     trees: Vec<Tree>,
     database: sled::Db<LEAF_KEYS>,
+    has_changed: bool,
 }
 
-pub fn open(path: &Path, on_failure: Box<dyn Fn(&io::Error) + Send + Sync>) -> io::Result<(Reader, Writer)> {
-    // Only `Writer::commit` may flush, since a flush is what makes writes to several trees atomic. With no
-    // timer at all, sled would flush whenever an iterator is dropped; so it gets one that never fires.
+pub fn open(path: &Path) -> io::Result<(Reader, Writer)> {
+    // With no timer at all, sled would flush whenever an iterator is dropped; so it gets one that never fires.
     let never = Some(usize::MAX);
     let config = sled::Config::new().path(path).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1);
     let database = config.flush_every_ms(never).open()?;
+    // sled cannot open without this file, and does not sync it.
+    File::open(path.join("durability_cookie"))?.sync_all()?;
     let trees: Vec<Tree> = (0..TREES).map(|space| database.open_tree([space as u8])).collect::<Result<_, _>>()?;
-    let reader = Reader { trees: trees.iter().cloned().map(Mutex::new).collect(), on_failure };
-    Ok((reader, Writer { trees, database }))
+    Ok((Reader(trees.iter().cloned().map(Mutex::new).collect()), Writer { trees, database, has_changed: false }))
 }
 
-fn tree_of(key: &[u8]) -> usize {
+pub fn tree_of(key: &[u8]) -> usize {
     key.first().map_or(0, |&space| usize::from(space).min(TREES - 1))
 }
 
 impl Writer {
-    /// Writes all or nothing, and returns once it would survive a loss of power.
-    pub fn commit(&mut self, writes: Vec<Write>) -> io::Result<()> {
-        let latest: BTreeMap<_, _> = writes.into_iter().map(|Write { key, value }| (key, value)).collect();
-        for (key, value) in latest {
-            // Not `apply_batch`, which never frees a leaf that it has emptied.
-            let tree = &self.trees[tree_of(&key)];
-            match value {
-                Some(value) => tree.insert(key, value)?,
-                None => tree.remove(key)?,
-            };
+    /// Takes keys in ascending order. Readers see them at once, and a crash may undo them until the next flush.
+    pub fn apply(&mut self, changes: &[Change<'_>]) -> io::Result<()> {
+        self.has_changed = true;
+        // Not `apply_batch`, which never frees a leaf that it has emptied.
+        for changes in changes.chunk_by(|one, next| tree_of(one.0) == tree_of(next.0)) {
+            let (tree, mut misses) = (&self.trees[tree_of(changes[0].0)], 0);
+            // A queue's records mostly come and go between two checkpoints, and leave long runs of idle erasures.
+            let mut next_present: Option<Option<Stored>> = None;
+            for &(key, value) in changes {
+                if let Some(value) = value {
+                    tree.insert(key, value)?;
+                } else if next_present.as_ref().is_none_or(|next| next.as_deref().is_some_and(|next| next <= key)) {
+                    misses = if tree.remove(key)?.is_some() { 0 } else { misses + 1 };
+                    if misses == MISSES_BEFORE_SEEKING {
+                        (next_present, misses) = (Some(tree.get_gt(key)?.map(|(next, _)| next)), 0);
+                    }
+                }
+            }
         }
+        Ok(())
+    }
+
+    pub fn mark(&self) -> io::Result<Option<Stored>> {
+        self.database.get(MARK_KEY)
+    }
+
+    pub fn set_mark(&mut self, mark: &[u8]) -> io::Result<()> {
+        self.database.insert(MARK_KEY, mark).map(drop)
+    }
+
+    /// Returns once all that is written would survive a loss of power.
+    pub fn flush(&mut self) -> io::Result<()> {
         self.database.flush()?;
         self.database.check_error()
+    }
+
+    /// Ends it after an error. Closing a database that cannot flush would abort the process before it says why.
+    pub fn abandon(self) {
+        if self.has_changed {
+            std::mem::forget(self);
+        }
     }
 }
 
 impl Reader {
-    fn must<T>(&self, read: io::Result<T>) -> T {
-        read.inspect_err(&self.on_failure).unwrap_or_else(|error| panic!("cannot read the data directory: {error}"))
-    }
-}
-
-impl Disk for Reader {
-    fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.must(self.trees[tree_of(key)].lock().get(key)).map(|value| value.to_vec())
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Stored>> {
+        self.0[tree_of(key)].lock().get(key)
     }
 
-    fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visitor<'_>) {
-        let start = prefix.max(from);
-        let last = if prefix.is_empty() { TREES - 1 } else { tree_of(prefix) };
-        for tree in self.trees.iter().take(last + 1).skip(tree_of(start)) {
-            // Given an upper bound, sled would still walk every later leaf before it ended.
-            let records = tree.lock().range(start..);
-            for record in records {
-                let (key, value) = self.must(record);
-                if !key.starts_with(prefix) || visit(&key, &value) == ControlFlow::Break(()) {
-                    return;
-                }
+    /// The records of one tree that are not below `from`.
+    pub fn records(&self, tree: usize, from: &[u8]) -> impl Iterator<Item = io::Result<(Stored, Stored)>> {
+        // Given an upper bound, sled would still walk every later leaf before it ended.
+        let records = self.0[tree].lock().range(from..);
+        records.enumerate().map(|(number, record)| {
+            // An iterator tells the cache of its leaves 32 at a time, and those that it never tells of are never
+            // evicted. A lasting handle does tell.
+            if let (Ok((key, _)), 0) = (&record, number % (LEAF_KEYS / 4)) {
+                self.get(key)?;
             }
-        }
+            record
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use quotamesh_protocol::disk::MemoryDisk;
-
     use super::*;
 
-    fn scanned(disk: &dyn Disk, prefix: &[u8], from: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
-        let mut found = Vec::new();
-        disk.scan(prefix, from, &mut |key, value| {
-            found.push((key.to_vec(), value.to_vec()));
-            ControlFlow::Continue(())
-        });
-        found
+    fn commit(writer: &mut Writer, numbers: impl IntoIterator<Item = u32>, value: Option<&[u8]>) {
+        let keys: Vec<_> = numbers.into_iter().map(|number| [&[1], &number.to_be_bytes()[..]].concat()).collect();
+        writer.apply(&keys.iter().map(|key| (&key[..], value)).collect::<Vec<_>>()).unwrap();
+        writer.flush().unwrap();
     }
 
     #[test]
     fn a_queue_that_is_erased_behind_a_reader_hides_no_lasting_key_and_leaves_no_leaves() {
         let directory = tempfile::tempdir().unwrap();
-        let (reader, mut writer) = open(directory.path(), Box::new(|_| {})).unwrap();
-        let write = |number: u32, value| Write { key: [&[1], &number.to_be_bytes()[..]].concat(), value };
-        writer.commit([0, u32::MAX].map(|number| write(number, Some(vec![1]))).into()).unwrap();
+        let (reader, mut writer) = open(directory.path()).unwrap();
+        commit(&mut writer, [0, u32::MAX], Some(&[1]));
         let writing = std::thread::spawn(move || {
             for round in 0..30 {
-                let numbers = round * 500 + 1..round * 500 + 501;
-                writer.commit(numbers.clone().map(|number| write(number, Some(vec![]))).collect()).unwrap();
-                writer.commit(numbers.map(|number| write(number, None)).collect()).unwrap();
+                commit(&mut writer, round * 500 + 1..round * 500 + 501, Some(&[]));
+                // Most of these have gone already.
+                commit(&mut writer, 1..round * 500 + 600, None);
             }
             writer.database.stats().cache
         });
         while !writing.is_finished() {
-            assert_eq!(scanned(&reader, &[1], &[]).iter().filter(|(_, value)| *value == [1]).count(), 2);
+            assert_eq!(reader.records(1, &[]).filter(|record| *record.as_ref().unwrap().1 == [1]).count(), 2);
         }
         let stats = writing.join().unwrap();
         assert!(stats.tree_leaves_merged > 15_000 / LEAF_KEYS as u64, "{stats:?}");
-    }
-
-    #[test]
-    fn it_reads_like_a_plain_ordered_map_across_reopening() {
-        let directory = tempfile::tempdir().unwrap();
-        let (mut random, mut plain) = (fastrand::Rng::with_seed(1), MemoryDisk::default());
-        let key = |random: &mut fastrand::Rng| vec![random.u8(20..27), random.u8(..8), random.u8(..60)];
-        for _ in 0..3 {
-            let (reader, mut writer) = open(directory.path(), Box::new(|_| {})).unwrap();
-            let writes: Vec<_> = (0..2_000)
-                .map(|n| Write { key: key(&mut random), value: random.bool().then(|| vec![n as u8]) })
-                .collect();
-            plain.apply(writes.clone());
-            writer.commit(writes).unwrap();
-            for length in (0..=3).cycle().take(40) {
-                let (prefix, from) = (key(&mut random), key(&mut random));
-                assert_eq!(scanned(&reader, &prefix[..length], &from), scanned(&plain, &prefix[..length], &from));
-                assert_eq!(reader.get(&from), plain.get(&from));
-            }
-        }
+        assert_eq!(reader.records(1, &[]).count(), 2);
     }
 }

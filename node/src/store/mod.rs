@@ -1,6 +1,10 @@
-//! The data directory: the node's key, its database, and the thread that drains the journal into it.
+//! The data directory: the node's key, its log and database, and the thread that drains the journal into them.
 
 mod database;
+mod engine;
+mod layer;
+mod log;
+mod reader;
 mod tap;
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -9,16 +13,19 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
 use quotamesh_protocol::NodeId;
-use quotamesh_protocol::codec::{self, STORED_FORMAT};
-use quotamesh_protocol::disk::{Disk, Space, Write};
+use quotamesh_protocol::codec::STORED_FORMAT;
+use quotamesh_protocol::disk::{Disk, Space};
 use quotamesh_protocol::journal::{Journal, Position};
 use quotamesh_protocol::signing::Ed25519;
 use tokio::sync::oneshot;
 
+use self::engine::{Engine, Limits};
+use self::reader::Reader;
 pub use self::tap::Tap;
 use crate::clock::Clock;
 
@@ -26,6 +33,12 @@ use crate::clock::Clock;
 const FORMAT_FILE: &str = "format";
 const KEY_FILE: &str = "node.key";
 const DATABASE: &str = "db";
+
+/// With this many answers in a sync, the next waits for more: a sync costs as much CPU as several requests.
+const CROWD: usize = 16;
+/// It waits this long at a time, while requests keep coming.
+const LINGER: Duration = Duration::from_micros(200);
+const MAX_LINGERS: usize = 4;
 
 /// Told why the disk can no longer be trusted.
 pub type OnFailure = Arc<dyn Fn(String) + Send + Sync>;
@@ -55,7 +68,7 @@ pub struct Store {
     pub clock: Clock,
     /// The node's Ed25519 secret key.
     pub secret_key: [u8; 32],
-    reader: database::Reader,
+    reader: Arc<Reader>,
     tap: tap::Socket,
     signals: mpsc::Sender<Signal>,
     writer: Mutex<Option<JoinHandle<()>>>,
@@ -84,11 +97,12 @@ impl Store {
             let (on_failure, directory) = (on_failure.clone(), directory.to_owned());
             move |error: &io::Error| on_failure(format!("cannot {action} {}: {error}", directory.display()))
         };
-        let (reader, mut writer) = match database::open(&directory.join(DATABASE), Box::new(report("read"))) {
+        let opened = Engine::open(directory, Limits::default(), Box::new(report("read")), Box::new(report("write to")));
+        let (reader, engine) = match opened {
             Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("another process is using it"),
             opened => opened?,
         };
-        let disk: &dyn Disk = &reader;
+        let disk: &dyn Disk = &*reader;
         ensure!(
             disk.get(&Fact::Restoring.key()).is_none(),
             "a restore into it did not finish; empty it and restore again"
@@ -106,10 +120,8 @@ impl Store {
         let writer = std::thread::Builder::new().name("writer".to_owned()).spawn({
             let (journal, clock, tap, report) = (journal.clone(), clock.clone(), tap.clone(), report("write to"));
             move || {
-                if let Err(error) = drain(&journal, &clock, &tap, &mut writer, &signalled) {
+                if let Err(error) = drain(&journal, &clock, &tap, engine, &signalled) {
                     report(&error);
-                    // Closing the database would flush half a batch, or abort the process before it says why.
-                    std::mem::forget(writer);
                 }
             }
         })?;
@@ -117,7 +129,7 @@ impl Store {
     }
 
     pub fn disk(&self) -> &(dyn Disk + Send + Sync) {
-        &self.reader
+        &*self.reader
     }
 
     /// Returns once `position` is durable: never, if the disk fails first.
@@ -154,21 +166,37 @@ fn drain(
     journal: &Journal,
     clock: &Clock,
     tap: &tap::Socket,
-    writer: &mut database::Writer,
+    mut engine: Engine,
     signals: &mpsc::Receiver<Signal>,
 ) -> io::Result<()> {
+    let mut answered = 0;
     loop {
-        let signal = signals.recv();
+        let signal = signals.recv_timeout(Limits::default().age);
+        if answered + journal.waiting() >= CROWD {
+            linger(journal);
+        }
+        answered = journal.waiting();
         if let Some(mut batch) = journal.take() {
-            batch.writes.push(Write { key: clock_key(), value: Some(codec::encode(&clock.reading())) });
+            batch.writes.put(clock_key(), &clock.reading());
             let mut copied = tap.lock();
             copied.iter_mut().for_each(|copied| copied.add(&batch.writes));
-            writer.commit(batch.writes)?;
+            engine.commit(&batch.writes)?;
             drop(copied);
             journal.synced(batch.upto);
         }
-        if !matches!(signal, Ok(Signal::Write)) {
-            return Ok(());
+        match signal {
+            Ok(Signal::Write) | Err(mpsc::RecvTimeoutError::Timeout) => engine.make_room()?,
+            _ => return engine.close(),
+        }
+    }
+}
+
+fn linger(journal: &Journal) {
+    for _ in 0..MAX_LINGERS {
+        let before = journal.waiting();
+        std::thread::sleep(LINGER);
+        if journal.waiting() == before {
+            return;
         }
     }
 }
@@ -177,6 +205,10 @@ fn check_format(directory: &Path) -> anyhow::Result<()> {
     let path = directory.join(FORMAT_FILE);
     match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound && !directory.join(DATABASE).exists() => {
+            // The directory may be new too. One that this user cannot read was not made by it.
+            for parent in directory.canonicalize()?.ancestors().skip(1) {
+                let _ = File::open(parent).and_then(|parent| parent.sync_all());
+            }
             Ok(write_private(&path, format!("{STORED_FORMAT}\n").as_bytes())?)
         }
         text => {

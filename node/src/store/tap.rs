@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quotamesh_protocol::disk::Write;
+use quotamesh_protocol::disk::{Changes, Write};
 
 /// Past this the backup fails, rather than the node.
 const MAX_BYTES: usize = 512 << 20;
@@ -20,13 +20,13 @@ pub(super) struct Copied {
 pub struct Tap(Socket);
 
 impl Copied {
-    pub fn add(&mut self, batch: &[Write]) {
-        for write in batch.iter().filter(|write| (self.wants)(&write.key)) {
+    pub fn add(&mut self, batch: &Changes) {
+        for write in Changes::parse(batch.as_bytes()).filter(|(key, _)| (self.wants)(key)).map(Write::from) {
             self.bytes += size_of::<Write>() + write.key.len() + write.value.as_ref().map_or(0, Vec::len);
             if self.bytes > MAX_BYTES {
                 return self.writes = Vec::new();
             }
-            self.writes.push(write.clone());
+            self.writes.push(write);
         }
     }
 }

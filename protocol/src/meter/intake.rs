@@ -101,7 +101,7 @@ impl Intake {
                 // It stays where it is, and `reconcile` shows the ledger to be ahead of the log.
                 Err(_) => return ControlFlow::Continue(()),
             }
-            staged.erase(key.to_vec());
+            staged.erase(key);
             left -= 1;
             ControlFlow::Continue(())
         });

@@ -255,7 +255,10 @@ impl Meter {
         if self.logs.end_step(&mut self.staged).iter().any(|log| log.writer == self.config.id) {
             self.peers.announce();
         }
-        self.barrier = self.barrier.max(std::mem::take(&mut self.staged).commit(&self.journal));
+        let staged = std::mem::take(&mut self.staged);
+        if !staged.is_empty() {
+            self.barrier = Some(self.journal.append(|writes| writes.append(&staged)));
+        }
     }
 
     /// Adds to this node's logs, and to the index.

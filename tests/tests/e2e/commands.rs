@@ -93,7 +93,7 @@ async fn a_node_whose_disk_fills_stops_and_loses_nothing_that_it_acknowledged() 
     let node = &cluster[0];
     // A limit on the size of files fails a write as a full disk does, and needs no privileges.
     let mut limited = Command::new("sh");
-    limited.args(["-c", r#"trap '' XFSZ; ulimit -f 128; exec "$@""#, "sh"]).arg(binary()).args(node.arguments());
+    limited.args(["-c", r#"trap '' XFSZ; ulimit -f 2048; exec "$@""#, "sh"]).arg(binary()).args(node.arguments());
     let mut child = Child::spawn(&mut limited, &node.directory.join("log"));
     until("it is ready", async || node.is_ready().await).await;
     let mut random = fastrand::Rng::with_seed(1);

@@ -231,7 +231,7 @@ mod tests {
             if round % 2 == 0 {
                 table.flush(pen);
             }
-            disk.apply(staged.0);
+            disk.apply(staged);
             let is_found = |(key, sum): &(Bytes, Sum)| !sum.is_zero() && key[0] == probe[0] && *key >= probe;
             let found: Vec<_> = table.under(&disk, &probe[..1], &probe).filter(is_found).collect();
             assert_eq!(found, plain.clone().into_iter().filter(is_found).collect::<Vec<_>>());

@@ -139,7 +139,7 @@ impl<V: Cell> RunWriter<V> {
         }
         self.write_page(staged);
         for (number, chunk) in (0u32..).zip(self.run.filter.0.chunks(FILTER_CHUNK_BYTES)) {
-            staged.put_bytes(stored_key(self.id(), FILTER, &number.to_be_bytes()), chunk.to_vec());
+            staged.put_bytes(stored_key(self.id(), FILTER, &number.to_be_bytes()), chunk);
         }
         Some(self.run)
     }
@@ -155,7 +155,7 @@ pub(crate) fn erase_unused(disk: &dyn Disk, staged: &mut Staged, in_use: &[u64],
                 from = Some(run + 1);
                 return ControlFlow::Break(());
             }
-            staged.erase(key.to_vec());
+            staged.erase(key);
             erased += 1;
             if erased < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });

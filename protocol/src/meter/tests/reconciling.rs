@@ -121,9 +121,7 @@ fn a_changed_removed_or_rechained_audit_record_is_evident() {
         (rechained, "the copy at eu differs"),
     ] {
         cluster.hosts[1].disk = sound.clone();
-        cluster.hosts[1]
-            .disk
-            .apply(changes.into_iter().map(|(key, value)| crate::disk::Write { key, value }).collect());
+        cluster.hosts[1].disk.apply(changes.into_iter().map(|(key, value)| crate::disk::Write { key, value }));
         cluster.crash(1);
         cluster.run(2);
         assert!(verify(&cluster).fault.unwrap().starts_with(fault), "{fault}");
