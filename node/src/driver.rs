@@ -170,6 +170,7 @@ impl Engine {
 
     fn run(mut self, peers: &Peers, orders: &mpsc::Sender<Order>) -> Result<(), String> {
         loop {
+            self.mesh.measure_links(|peer| peers.room_toward(peer));
             for output in self.mesh.poll(self.store.clock.now()) {
                 match output {
                     Output::Send { to, message } => peers.post(to, codec::encode(&message)),

@@ -1,6 +1,7 @@
 //! One authenticated connection: its greeting, and the heartbeats that repeat it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -25,7 +26,7 @@ const MAX_GREETING_BYTES: usize = 1_024;
 /// Calls in flight for services other than Raft, each counting once for every MiB. Half of the
 /// streams stay free, so that consensus never waits for one.
 pub const CALL_BUDGET: u32 = quic::MAX_STREAMS / 2;
-/// Mesh messages that wait for a stream. The protocol repeats any that are dropped.
+/// Mesh messages on their way. The protocol repeats any that are dropped.
 const MAX_QUEUED_POSTS: usize = 4_096;
 
 /// Sent first, and then as every heartbeat, so that a change of secret, mesh or membership is checked at once.
@@ -68,6 +69,8 @@ pub struct Link {
     pub connection: Connection,
     pub calls: Semaphore,
     pub posts: Arc<Semaphore>,
+    /// Of posts that the peer has yet to acknowledge.
+    pub posted_bytes: AtomicUsize,
     is_up: watch::Sender<bool>,
     session: Session,
     heard: Mutex<Heard>,
@@ -174,6 +177,7 @@ impl Link {
             connection,
             calls: Semaphore::new(CALL_BUDGET as usize),
             posts: Arc::new(Semaphore::new(MAX_QUEUED_POSTS)),
+            posted_bytes: AtomicUsize::new(0),
             is_up: watch::Sender::new(true),
             session,
             heard: Mutex::new(Heard { at: Instant::now(), sees: greeting.sees }),
@@ -225,6 +229,12 @@ impl Link {
 
     pub fn is_sound(&self) -> bool {
         self.heard.lock().at.elapsed() < SUSPECT_AFTER
+    }
+
+    /// The bytes that may be posted now. A little more than the path holds keeps it busy between two polls.
+    pub fn room(&self) -> usize {
+        let window = self.connection.stats().path.cwnd as usize;
+        (window + window / 4).saturating_sub(self.posted_bytes.load(Ordering::Relaxed))
     }
 
     pub fn sees(&self, node: NodeId) -> bool {

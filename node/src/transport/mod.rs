@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -325,13 +326,24 @@ impl Peers {
         self.post_with(self.header(to, Service::Mesh), body);
     }
 
+    /// Without a way to the peer there is always room: what is posted is lost.
+    pub fn room_toward(&self, to: NodeId) -> usize {
+        self.link_toward(to, true).map_or(usize::MAX, |link| link.room())
+    }
+
     fn post_with(&self, header: Header, body: Vec<u8>) {
         let Some(link) = self.link_toward(header.to, header.from == self.id) else { return };
         let Ok(place) = link.posts.clone().try_acquire_owned() else { return };
+        let bytes = body.len();
+        link.posted_bytes.fetch_add(bytes, Ordering::Relaxed);
         self.life.start(Box::pin(async move {
             if let Ok(stream) = link.connection.open_uni().await {
-                let _ = frame::write_message(stream, header, body).await;
+                let acknowledged = stream.stopped();
+                if frame::write_message(stream, header, body).await.is_ok() {
+                    let _ = acknowledged.await;
+                }
             }
+            link.posted_bytes.fetch_sub(bytes, Ordering::Relaxed);
             drop(place);
         }));
     }

@@ -17,6 +17,11 @@ const LEAST_INTERVAL: Span = Span::from_millis(15);
 const TURN: Span = Span::from_millis(25);
 const SAVED_TURNS: u64 = 8;
 
+/// Among many keys, looks and what they send go in batches: a wake-up and a packet cost more than a look.
+const REST_FOR_EACH_KEY: Span = Span(16);
+const LONGEST_REST: Span = Span::from_millis(8);
+const SHORTEST_REST: Span = Span::from_millis(1);
+
 #[derive(Debug, Default)]
 pub(super) struct Dealing {
     due: Option<Time>,
@@ -56,6 +61,8 @@ pub(super) struct View {
     pub peer: NodeId,
     pub standing: KeyStanding,
     pub restored: Tokens,
+    /// The peer's run, and the number of the exchange.
+    pub order: (u64, u64),
     pub heard: Time,
     /// What was sent to it that the report does not show, by number in the lane.
     pub on_the_way: Vec<(u64, Gift)>,
@@ -63,8 +70,9 @@ pub(super) struct View {
 
 #[derive(Debug, Default)]
 pub(super) struct Dealings {
-    by_account: BTreeMap<Account, Dealing>,
+    by_account: BTreeMap<Account, Box<Dealing>>,
     agenda: BTreeSet<(Time, Account)>,
+    resting_until: Option<Time>,
 }
 
 impl Dealing {
@@ -94,7 +102,7 @@ impl Dealings {
     }
 
     pub fn get(&self, account: &Account) -> Option<&Dealing> {
-        self.by_account.get(account)
+        self.by_account.get(account).map(Box::as_ref)
     }
 
     /// Has the key looked at by `at`, starting a dealing if there is none.
@@ -116,7 +124,7 @@ impl Dealings {
     }
 
     pub fn wake_all(&mut self, at: Time) {
-        let due = |(account, dealing): (&Account, &mut Dealing)| {
+        let due = |(account, dealing): (&Account, &mut Box<Dealing>)| {
             (*dealing.due.insert(dealing.due.map_or(at, |due| due.min(at))), account.clone())
         };
         self.agenda = self.by_account.iter_mut().map(due).collect();
@@ -130,13 +138,13 @@ impl Dealings {
     }
 
     /// Removes the dealing that is most overdue; [`put_back`](Self::put_back) resumes it.
-    pub fn take_due(&mut self, now: Time) -> Option<(Account, Dealing)> {
+    pub fn take_due(&mut self, now: Time) -> Option<(Account, Box<Dealing>)> {
         self.deadline().filter(|due| *due <= now)?;
         self.by_account.remove_entry(&self.agenda.pop_first()?.1)
     }
 
-    pub fn put_back(&mut self, account: Account, mut dealing: Dealing, mut due: Time) {
-        if let Some(Dealing { due: Some(woken), waiters, .. }) = self.by_account.remove(&account) {
+    pub fn put_back(&mut self, account: Account, mut dealing: Box<Dealing>, mut due: Time) {
+        if let Some(Dealing { due: Some(woken), waiters, .. }) = self.by_account.remove(&account).map(|woken| *woken) {
             self.agenda.remove(&(woken, account.clone()));
             due = due.min(woken);
             dealing.waiters.extend(waiters);
@@ -146,7 +154,18 @@ impl Dealings {
         self.by_account.insert(account, dealing);
     }
 
+    pub fn rest(&mut self, now: Time) {
+        let rest = REST_FOR_EACH_KEY.scaled(self.by_account.len() as u64, 1).min(LONGEST_REST);
+        self.resting_until = (rest >= SHORTEST_REST).then_some(now + rest);
+    }
+
+    pub fn is_resting(&mut self, now: Time) -> bool {
+        self.resting_until.take_if(|until| *until <= now);
+        self.resting_until.is_some()
+    }
+
+    /// A rest always ends in a poll, which takes what checks have posted meanwhile.
     pub fn deadline(&self) -> Option<Time> {
-        self.agenda.first().map(|(due, _)| *due)
+        self.resting_until.or(self.agenda.first().map(|(due, _)| *due))
     }
 }

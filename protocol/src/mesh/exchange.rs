@@ -1,15 +1,18 @@
 //! Taking in and sending exchanges.
 
 use super::lane::Lane;
-use super::message::{Answer, Cargo, Exchange, Flags, LaneBatch, Message, Pulse, Transfer, batch_length, weight_of};
+use super::message::{Answer, Cargo, Exchange, Flags, LaneBatch, Message, Pulse, Transfer};
 use super::peer::Peer;
 use super::sessions::{Changes, session_span};
+use super::trade::Source;
 use super::{Mesh, Output, Phase};
 use crate::{NodeId, Now, Span, Time};
 
 const WENT_BACK: &str = "this node's data directory has gone back in time: a peer has seen later writes from it. \
     Serving from it could spend the same tokens twice. Retire this node with `quotamesh member retire`, \
     then start it with an empty data directory";
+
+const FULL_LINK_RETRY: Span = Span::from_millis(10);
 
 impl Mesh {
     pub(super) fn handle_exchange(&mut self, now: Now, from: NodeId, exchange: Exchange) {
@@ -27,32 +30,35 @@ impl Mesh {
         let before = peer.sighting;
         let is_current = peer.sight(now.time, &exchange, &mut changes);
         let is_new_run = (before.incarnation, before.went_back) != (peer.sighting.incarnation, peer.sighting.went_back);
-        let mut is_newest = false;
+
         if is_current && is_for_this_run {
             // Each side may have pulsed before the other knew of it.
             let is_back = !std::mem::replace(&mut peer.knows_this_run, true) || !peer.is_reachable(now.time);
             changes.needs_pulse |= is_back;
             changes.affects_trade |= is_back;
             (peer.heard, peer.expected_since) = (Some(now.time), None);
-            is_newest = exchange.number > peer.latest_number;
-            if is_newest {
+            if exchange.number > peer.latest_number {
                 changes.needs_pulse |= exchange.flags.has_lease && !peer.flags.has_lease;
                 changes.affects_trade |= exchange.flags.recalling != peer.flags.recalling;
-                (peer.latest_number, peer.flags) = (exchange.number, exchange.flags);
+                (peer.latest_number, peer.latest_sent, peer.flags) = (exchange.number, exchange.sent, exchange.flags);
             }
             let span = if self.share.frozen { Span::ZERO } else { session_span(self.charter.lease) };
             peer.handle_heartbeats(now.time, &exchange, [span, span.min(lease_left.within())], &mut changes);
         } else if is_current && exchange.pulse.is_some() {
             changes.needs_pulse = true;
         }
+        // Short messages overtake long ones, whose reports are still the latest of their keys.
+        let is_recent = peer.latest_sent - exchange.sent < peer.patience();
         self.note_changes(now.time, from, changes);
         if is_new_run {
             self.store_record();
         }
         if is_current && is_for_this_run {
+            let (loans, ledger) = (exchange.loans.acknowledged, exchange.ledger.acknowledged);
             self.handle_lanes(now, from, exchange.loans, exchange.ledger);
-            if is_newest {
-                exchange.reports.into_iter().for_each(|report| self.handle_report(now, from, report));
+            if is_recent {
+                let source = Source { peer: from, number: exchange.number, loans, ledger };
+                exchange.reports.into_iter().for_each(|report| self.handle_report(now, source, report));
             }
         }
     }
@@ -137,19 +143,24 @@ impl Mesh {
                 [&mut peer.loans, &mut peer.ledger].into_iter().for_each(|lane| lane.watch(now, patience))
             };
             watch(peer);
-            while pulse.is_some()
-                || peer.answer.is_some()
-                || !peer.reports.is_empty()
-                || (is_listening && (peer.loans.has_news() || peer.ledger.has_news()))
-            {
+            let has_news = |peer: &Peer| {
+                !peer.reports.is_empty() || (is_listening && (peer.loans.has_news() || peer.ledger.has_news()))
+            };
+            loop {
+                let has_room = peer.room != Some(0);
+                let owes = is_listening && (peer.loans.owes_acknowledgement || peer.ledger.owes_acknowledgement);
+                if !(pulse.is_some() || peer.answer.is_some() || owes || (has_room && has_news(peer))) {
+                    break;
+                }
                 let poll = |lane: &mut Lane| {
-                    if is_listening {
+                    if is_listening && has_room {
                         lane.poll()
                     } else {
+                        lane.owes_acknowledgement &= !is_listening;
                         LaneBatch { acknowledged: lane.received, ..LaneBatch::default() }
                     }
                 };
-                let reports = batch_length(peer.reports.iter().map(|report| weight_of(&report.account.key)));
+
                 self.exchanges += 1;
                 let exchange = Exchange {
                     incarnation: self.record.incarnation,
@@ -158,13 +169,15 @@ impl Mesh {
                     to_incarnation: peer.sighting.incarnation,
                     went_back: peer.sighting.went_back,
                     number: self.exchanges,
+                    sent: now,
                     flags,
                     pulse: pulse.take(),
                     answer: peer.answer.take(),
                     loans: poll(&mut peer.loans),
                     ledger: poll(&mut peer.ledger),
-                    reports: peer.reports.drain(..reports).collect(),
+                    reports: if has_room { peer.reports.take_batch() } else { Vec::new() },
                 };
+                peer.room = peer.room.map(|room| room.saturating_sub(exchange.weight()));
                 if exchange.pulse.is_some() || exchange.reports.iter().any(|report| report.wants_reply) {
                     peer.expected_since.get_or_insert(now);
                 }
@@ -173,6 +186,7 @@ impl Mesh {
                     Output::Send { to: peer.id, message: Message::Exchange(Box::new(exchange)) },
                 ));
             }
+            peer.retry_at = has_news(peer).then_some(now + FULL_LINK_RETRY);
             watch(peer);
         }
     }
@@ -181,7 +195,7 @@ impl Mesh {
         let deadlines = self.peers.values().flat_map(|peer| {
             let lapses =
                 peer.borrowing.iter().chain(&peer.lending).filter_map(|end| Some(end.session.as_ref()?.until()));
-            let timers = [Some(peer.next_pulse), peer.loans.resend_at, peer.ledger.resend_at];
+            let timers = [Some(peer.next_pulse), peer.retry_at, peer.loans.resend_at, peer.ledger.resend_at];
             lapses.chain(timers.into_iter().flatten().filter(|_| !self.charter.fenced.contains(&peer.id)))
         });
         deadlines.min()

@@ -27,7 +27,7 @@ pub(super) struct Lane {
     resends: u32,
     pub received: u64,
     early: BTreeMap<u64, Transfer>,
-    owes_acknowledgement: bool,
+    pub owes_acknowledgement: bool,
 }
 
 impl Lane {

@@ -65,6 +65,8 @@ pub struct Exchange {
     pub went_back: bool,
     /// Counts the sender's exchanges, so that stale flags and reports are told from fresh ones.
     pub number: u64,
+    /// On the sender's clock, and compared only with its other exchanges.
+    pub sent: Time,
     pub flags: Flags,
     pub pulse: Option<Pulse>,
     pub answer: Option<Answer>,
@@ -216,8 +218,16 @@ impl Cargo {
     }
 }
 
+impl Exchange {
+    pub(super) fn weight(&self) -> usize {
+        let transfers = self.loans.transfers.iter().chain(&self.ledger.transfers);
+        let reports = self.reports.iter().map(|report| weight_of(&report.account.key));
+        transfers.map(|transfer| transfer.cargo.weight()).chain(reports).sum()
+    }
+}
+
 /// No list in one exchange weighs much more than this, so that no message holds up the next for long.
-pub(super) const MAX_BATCH_WEIGHT: usize = 128 << 10;
+pub(super) const MAX_BATCH_WEIGHT: usize = 64 << 10;
 
 pub(super) fn weight_of(key: &crate::Key) -> usize {
     key.as_bytes().len() + 48

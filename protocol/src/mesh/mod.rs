@@ -12,6 +12,7 @@ mod issuer;
 mod lane;
 mod market;
 pub mod message;
+mod outbox;
 mod peer;
 mod policy;
 mod sessions;
@@ -266,6 +267,12 @@ impl Mesh {
             mesh.dealings.wake(Account { limit, key: key.clone(), window }, now.time);
             Some(())
         });
+    }
+
+    /// Says how many more bytes each link can take without making a queue. Transfers and reports wait for room;
+    /// until this is called there is always some.
+    pub fn measure_links(&mut self, room: impl Fn(NodeId) -> usize) {
+        self.peers.values_mut().for_each(|peer| peer.room = Some(room(peer.id)));
     }
 
     pub fn poll(&mut self, now: Now) -> Vec<Output> {

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::lane::Lane;
-use super::message::{Answer, Exchange, Flags, Report};
+use super::message::{Answer, Exchange, Flags};
+use super::outbox::Outbox;
 use super::sessions::{Changes, End};
 use crate::journal::Position;
 use crate::{NodeId, Span, Time};
@@ -28,6 +29,8 @@ pub(super) struct Peer {
     pub knows_this_run: bool,
     pub flags: Flags,
     pub latest_number: u64,
+    /// When it sent that exchange, on its own clock.
+    pub latest_sent: Time,
     pub heard: Option<Time>,
     /// When it was first sent something that calls for a reply, since it was last heard.
     pub expected_since: Option<Time>,
@@ -41,7 +44,11 @@ pub(super) struct Peer {
     pub ledger: Lane,
     pub next_pulse: Time,
     pub answer: Option<Answer>,
-    pub reports: Vec<Report>,
+    pub reports: Outbox,
+    /// The bytes that the link can take, if that is known.
+    pub room: Option<usize>,
+    /// When to see whether a full link has room.
+    pub retry_at: Option<Time>,
 }
 
 impl Peer {

@@ -9,7 +9,7 @@ use super::market::{Market, REFRESH, STOCK_TRUST, Scale};
 use super::message::{Claim, KeyStanding, Report};
 use super::policy::{self, Plan};
 use super::waiters::Line;
-use crate::limit::Quantity;
+use crate::limit::{Kind, Quantity};
 use crate::limiter::Gift;
 use crate::limiter::demand::MAX_TRADED_KEYS;
 use crate::limiter::slot::Slot;
@@ -28,6 +28,15 @@ const RETRY_GRACE: Span = Span::from_secs(3);
 
 const EVERYTHING: Gift = Gift { rate: WHOLE, capacity: WHOLE, tokens: Tokens::from_grains(i128::MAX) };
 
+/// The exchange that a report came in, and how many transfers of each lane its sender had taken.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub peer: NodeId,
+    pub number: u64,
+    pub loans: u64,
+    pub ledger: u64,
+}
+
 /// What one look found.
 struct Finding {
     /// When to look again; `None` ends the dealing.
@@ -40,7 +49,8 @@ fn seconds(seconds: f64) -> Span {
 }
 
 impl Mesh {
-    pub(super) fn handle_report(&mut self, now: Now, from: NodeId, report: Report) {
+    pub(super) fn handle_report(&mut self, now: Now, source: Source, report: Report) {
+        let from = source.peer;
         let Report { account, standing, restored, wants_reply } = report;
         let (Some(active), Some(book)) = (self.charter.limits.get(&account.limit), self.books.get(&account.limit))
         else {
@@ -59,9 +69,16 @@ impl Mesh {
         if !is_sane || !(has_room || self.dealings.get(&account).is_some()) {
             return;
         }
-        let peer = &self.peers[&from];
-        let acknowledged = if book.terms().is_rate() { peer.loans.first } else { peer.ledger.first };
+        let acknowledged = if active.limit.quantity.kind() == Kind::Rate { source.loans } else { source.ledger };
+        let incarnation = self.peers[&from].sighting.incarnation;
         let dealing = self.dealings.wake_soon(account, now.time);
+        if wants_reply && !dealing.reply_to.contains(&from) {
+            dealing.reply_to.push(from);
+        }
+        let order = (incarnation, source.number);
+        if dealing.views.iter().any(|view| view.peer == from && view.order >= order) {
+            return;
+        }
         let earlier = dealing.views.extract_if(.., |view| view.peer == from).next();
         let capacity = |standing: &KeyStanding| standing.balance + standing.spent;
         if earlier.as_ref().is_none_or(|view| (capacity(&view.standing) - capacity(&standing)).abs() > 1e-6) {
@@ -69,19 +86,23 @@ impl Mesh {
         }
         let mut on_the_way = earlier.map(|view| view.on_the_way).unwrap_or_default();
         on_the_way.retain(|(number, _)| *number >= acknowledged);
-        dealing.views.push(View { peer: from, standing, restored, heard: now.time, on_the_way });
-        if wants_reply && !dealing.reply_to.contains(&from) {
-            dealing.reply_to.push(from);
-        }
+        dealing.views.push(View { peer: from, standing, restored, order, heard: now.time, on_the_way });
     }
 
     pub(super) fn trade(&mut self, now: Now) {
+        if self.dealings.is_resting(now.time) {
+            return self.expire_waiters(now, now.time);
+        }
         let (flagged, waiters) = self.limiter.take_demand();
         flagged.into_iter().for_each(|account| _ = self.dealings.wake_soon(account, now.time));
         waiters.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
         self.expire_waiters(now, now.time);
-        for _ in 0..STEPS_AT_A_TIME {
-            let Some((account, mut dealing)) = self.dealings.take_due(now.time) else { break };
+        for step in 0..STEPS_AT_A_TIME {
+            let Some((account, mut dealing)) = self.dealings.take_due(now.time) else {
+                return if step > 0 {
+                    self.dealings.rest(now.time)
+                };
+            };
             self.review_debt(now, &account);
             self.serve_line(now, &account, &mut dealing, None);
             let line = self.waiters.line(&account, &dealing);
