@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::arrears::Arrears;
 use super::counter::Forgotten;
 use super::refusals::Refusals;
 use super::slot::Slot;
@@ -31,9 +32,11 @@ pub(crate) struct Book {
 pub(crate) struct Padded(pub Mutex<Shard>);
 
 pub(crate) struct Shard {
-    /// Changed one shard at a time, together with that shard's slots.
+    /// Changed one shard at a time.
     pub terms: Arc<Terms>,
+    /// A rate's slots may be behind the terms: reach them by [`Book::open`], [`Shard::slot`] or [`Shard::copy_at`].
     pub table: Table,
+    pub arrears: Arrears,
     /// Set once the balances have been saved or erased: nothing more may be spent.
     pub closed: bool,
     /// A key was as good as new only from then on, whatever an older reading of the clock says.
@@ -55,6 +58,7 @@ impl Book {
             Padded(Mutex::new(Shard {
                 terms: terms.clone(),
                 table,
+                arrears: Arrears::default(),
                 closed: false,
                 last_eviction: Time::default(),
                 allowed: 0,
@@ -98,7 +102,7 @@ impl Book {
 
     pub fn insert(&self, shard: &mut Shard, slot: Slot) -> usize {
         self.live_keys.fetch_add(1, Ordering::Relaxed);
-        shard.table.insert(slot)
+        shard.table.insert(Slot { era: shard.arrears.era, ..slot })
     }
 
     pub fn remove(&self, shard: &mut Shard, place: usize) -> Slot {
@@ -138,9 +142,9 @@ impl Book {
         let Some(place) = self.locate(shard, hash, key, window, max_keys)? else {
             return Ok(self.insert(shard, shard.terms.fresh(key.clone(), window, now.max(shard.last_eviction))));
         };
-        let slot = &mut shard.table.slots[place];
-        match shard.terms.is_rate() {
-            true => slot.refill(&shard.terms, now),
+        let (slot, terms) = shard.slot(place);
+        match terms.is_rate() {
+            true => slot.refill(terms, now),
             false => slot.updated = slot.updated.max(now),
         }
         Ok(place)
@@ -162,6 +166,26 @@ impl Book {
 }
 
 impl Shard {
+    /// A slot, under the shard's present terms.
+    #[inline]
+    pub fn slot(&mut self, place: usize) -> (&mut Slot, &Terms) {
+        let slot = &mut self.table.slots[place];
+        self.arrears.catch_up(slot);
+        (slot, &self.terms)
+    }
+
+    /// A copy of the key's slot, or of the one that it would be given.
+    pub fn copy_of(&self, hash: u64, key: &Key, window: u32, now: Time) -> Slot {
+        let place = self.table.find(hash, key, window);
+        place.map_or_else(|| self.terms.fresh(key.clone(), window, now), |place| self.copy_at(place))
+    }
+
+    pub fn copy_at(&self, place: usize) -> Slot {
+        let mut slot = self.table.slots[place].clone();
+        self.arrears.catch_up(&mut slot);
+        slot
+    }
+
     /// The window that a budget's key is in at `wall_ms`.
     #[inline]
     pub fn window_at(&mut self, key: &Key, wall_ms: i64) -> Option<Window> {

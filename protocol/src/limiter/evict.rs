@@ -1,6 +1,7 @@
 //! Forgetting the keys that are no different from a new one, and the windows that are long over.
 
 use super::Limiter;
+use super::arrears::Era;
 use super::book::{Book, Shard, window_number};
 use crate::journal::Journal;
 use crate::units::Tokens;
@@ -17,6 +18,8 @@ const WINDOW_GRACE: Span = Span::from_secs(60);
 pub(crate) struct Cursor {
     shard: usize,
     place: usize,
+    /// The shard's, when the pass entered it.
+    era: Option<Era>,
 }
 
 impl Book {
@@ -24,7 +27,7 @@ impl Book {
     pub fn evict(&self, limiter: &Limiter, now: Now, mut cursor: Cursor) -> (usize, Option<Cursor>) {
         let (journal, has_lease) = (&*limiter.journal, limiter.has_lease(now.time));
         let shard = &mut *self.lock(cursor.shard);
-        let mut examined = 0;
+        let (era, mut examined) = (*cursor.era.get_or_insert(shard.arrears.era), 0);
         while examined < SLOTS_AT_A_TIME && cursor.place < shard.table.slots.len() && !shard.closed {
             examined += 1;
             let can_go = match shard.terms.is_rate() {
@@ -48,7 +51,13 @@ impl Book {
             return (examined, Some(cursor));
         }
         shard.table.give_back_memory();
-        (examined, (cursor.shard + 1 < self.shards.len()).then_some(Cursor { shard: cursor.shard + 1, place: 0 }))
+        if !shard.closed {
+            shard.arrears.clear_up_to(era);
+        }
+        (
+            examined,
+            (cursor.shard + 1 < self.shards.len()).then_some(Cursor { shard: cursor.shard + 1, ..Cursor::default() }),
+        )
     }
 
     fn is_spent_counter(&self, shard: &mut Shard, place: usize, journal: &Journal, now: Now) -> bool {
@@ -78,7 +87,7 @@ impl Book {
 }
 
 fn is_like_new(shard: &mut Shard, place: usize, journal: &Journal, now: Now, has_lease: bool) -> bool {
-    let (slot, terms) = (&mut shard.table.slots[place], &shard.terms);
+    let (slot, terms) = shard.slot(place);
     slot.refill(terms, now.time);
     if has_lease && slot.emergency() > Tokens::ZERO {
         slot.repay_emergency();

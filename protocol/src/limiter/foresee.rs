@@ -49,12 +49,8 @@ impl Limiter {
         let book = row.book;
         let mut shard = book.lock(book.shard_of(row.hash));
         let window = shard.window_at(&row.key, now.wall_ms);
-        let (number, terms) = (window_number(window), &shard.terms);
-        let place = shard.table.find(row.hash, &row.key, number);
-        let mut slot = match place {
-            Some(place) => shard.table.slots[place].clone(),
-            None => terms.fresh(row.key.clone(), number, now.time),
-        };
+        let number = window_number(window);
+        let (mut slot, terms) = (shard.copy_of(row.hash, &row.key, number, now.time), &shard.terms);
         if terms.is_rate() {
             slot.refill(terms, now.time);
         }

@@ -109,11 +109,10 @@ impl Limiter {
         let hash = book.hasher.hash(key);
         let mut shard = book.lock(book.shard_of(hash));
         let window = window_number(shard.window_at(key, now.wall_ms));
-        let slot = match shard.table.find(hash, key, window) {
-            Some(place) => shard.table.slots[place].clone(),
-            None if book.forgotten.lock().contains(window) => return None,
-            None => shard.terms.fresh(key.clone(), window, now.time),
-        };
+        if shard.table.find(hash, key, window).is_none() && book.forgotten.lock().contains(window) {
+            return None;
+        }
+        let slot = shard.copy_of(hash, key, window, now.time);
         Some(self.view(slot, &shard.terms, now.time))
     }
 
@@ -126,11 +125,11 @@ impl Limiter {
         let mut first = cursor as u32 as usize;
         for number in (cursor >> 32) as usize..book.shards.len() {
             let shard = book.lock(number);
-            for (place, slot) in shard.table.slots.iter().enumerate().skip(std::mem::take(&mut first)) {
+            for place in std::mem::take(&mut first)..shard.table.slots.len() {
                 if page.len() == count {
                     return (page, Some((number as u64) << 32 | place as u64));
                 }
-                page.push(self.view(slot.clone(), &shard.terms, now.time));
+                page.push(self.view(shard.copy_at(place), &shard.terms, now.time));
             }
         }
         (page, None)

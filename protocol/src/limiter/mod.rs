@@ -1,5 +1,6 @@
 //! The check path: the state of every key, which request threads reach without passing through the mesh.
 
+mod arrears;
 pub(crate) mod book;
 mod bucket;
 mod charge;

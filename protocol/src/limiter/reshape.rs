@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::arrears::Change;
 use super::book::Book;
 use super::counter::Forgotten;
 use super::slot::{Account, Slot};
@@ -58,6 +59,17 @@ pub(crate) struct Reshape<'a> {
     pub now: Time,
     /// Collects the accounts that the mesh must look at again: those being traded, or in debt.
     pub touched: &'a mut Vec<Account>,
+    /// Collects the limits whose traded keys are all touched, and not listed.
+    pub touched_limits: &'a mut Vec<LimitId>,
+}
+
+/// Which keys a sweep changes besides those that it names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Others {
+    None,
+    All,
+    /// All, each when it is next looked at. They need nothing but [`Change::carry_over`].
+    Later,
 }
 
 impl Reshape<'_> {
@@ -68,7 +80,7 @@ impl Reshape<'_> {
         let full = |rule: &Rule| Tokens::share_of(rule.rate.burst.min(most), parts);
         terms.idle.balances = terms.rules.iter().map(full).collect();
         let named = named_keys(&terms.active).cloned().collect();
-        self.sweep(terms, named, false, |slot, _, new| slot.balance = full(new.rule(slot)));
+        self.sweep(terms, named, Others::None, |slot, _, new| slot.balance = full(new.rule(slot)));
     }
 
     /// Finds the debts that were on disk.
@@ -98,7 +110,7 @@ impl Reshape<'_> {
         for (balance, _) in new.idle.balances.iter_mut().zip(&new.rules).filter(|(_, rule)| void.takes(rule)) {
             *balance = Tokens::ZERO;
         }
-        let keys: Vec<Key> = match is_redeclared || void == Void::Volatile {
+        let mut keys: Vec<Key> = match is_redeclared || void == Void::Volatile {
             true => named_keys(active).cloned().collect(),
             false => active.overrides_changed_since(&old.active).into_iter().cloned().collect(),
         };
@@ -114,7 +126,21 @@ impl Reshape<'_> {
         let is_new =
             |write_off: &&WriteOff| old.active.write_offs.iter().all(|known| known.retired != write_off.retired);
         let write_offs: Vec<&WriteOff> = active.write_offs.iter().filter(is_new).collect();
-        self.sweep(new, keys, affects_all, |slot, _, new| {
+        let is_volatile =
+            new.is_rate() && !stops_writing && !old.rules.iter().chain(&new.rules).any(|rule| rule.durable);
+        let may_wait =
+            is_volatile && void == Void::Nothing && self.book.each_shard().all(|shard| shard.arrears.has_room());
+        let others = match affects_all {
+            true if may_wait => Others::Later,
+            true => Others::All,
+            false => Others::None,
+        };
+        if others == Others::Later {
+            // Their own rules may be durable.
+            keys.extend(named_keys(active).filter(|_| !is_redeclared).cloned());
+            self.touched_limits.push(self.book.id);
+        }
+        self.sweep(new, keys, others, |slot, _, new| {
             for write_off in &write_offs {
                 // A member whose clock ran ahead may have given units of a window that now starts whole.
                 if !write_off.covers(&slot.key, slot.window.into()) {
@@ -145,7 +171,7 @@ impl Reshape<'_> {
         );
         new.idle.each_balance().for_each(|balance| *balance = balance.portion(old.own.saturating_sub(parts), old.own));
         let mut listed = Vec::new();
-        self.sweep(new, Vec::new(), true, |slot, old, _| {
+        self.sweep(new, Vec::new(), Others::All, |slot, old, _| {
             let moved = slot.free(old).max(Tokens::ZERO).portion(parts, old.own);
             let balance = match old.is_rate() {
                 true => moved.min(old.rule(slot).capacity(parts)),
@@ -194,7 +220,7 @@ impl Reshape<'_> {
         if let Some(donation) = donation {
             self.book.change_forgotten(self.journal, |forgotten| forgotten.merge(&donation.forgotten));
         }
-        self.sweep(new, Vec::new(), true, |slot, old, new| {
+        self.sweep(new, Vec::new(), Others::All, |slot, old, new| {
             match (listed.get(&(slot.window, slot.key.as_bytes())).copied(), new.is_rate()) {
                 (Some(_), true) if void.takes(new.rule(slot)) => {}
                 (Some(entry), true) => slot.balance += entry.balance.min(new.rule(slot).capacity(parts)),
@@ -215,11 +241,18 @@ impl Reshape<'_> {
         });
     }
 
-    /// Moves each shard to `new`, calling `change` with the old and new terms on its slots: on all of
-    /// them, or on those of `keys`. A rate's `keys` are started first, under the old terms.
-    fn sweep(&mut self, mut new: Terms, keys: Vec<Key>, all: bool, mut change: impl FnMut(&mut Slot, &Terms, &Terms)) {
+    /// Moves each shard to `new`, calling `change` with the old and new terms on the slots of `keys`, or on
+    /// all. A rate's `keys` are started first, under the old terms.
+    fn sweep(
+        &mut self,
+        mut new: Terms,
+        keys: Vec<Key>,
+        others: Others,
+        mut change: impl FnMut(&mut Slot, &Terms, &Terms),
+    ) {
         new.waits_for = new.waits_for.max(self.book.terms().waits_for);
         let (book, now, new) = (self.book, self.now, Arc::new(new));
+        let step = Arc::new(Change { old: book.terms(), new: new.clone(), at: now });
         let mut keys_by_shard = vec![Vec::new(); book.shards.len()];
         for key in keys {
             let hash = book.hasher.hash(&key);
@@ -230,23 +263,21 @@ impl Reshape<'_> {
             let shard = &mut *guard;
             let open = |(hash, key): &(u64, Key)| book.open(shard, *hash, key, 0, now, u64::MAX).ok();
             let mut places: Vec<usize> = keys.iter().filter(|_| new.is_rate()).filter_map(open).collect();
-            if all || (!new.is_rate() && !keys.is_empty()) {
+            places.sort_unstable();
+            places.dedup();
+            if others == Others::All || (!new.is_rate() && !keys.is_empty()) {
                 places = (0..shard.table.slots.len()).collect();
             }
-            let old = std::mem::replace(&mut shard.terms, new.clone());
+            shard.terms = new.clone();
+            let next_era = shard.arrears.era.wrapping_add((others == Others::Later).into());
             for place in places {
-                let slot = &mut shard.table.slots[place];
+                let (slot, _) = shard.slot(place);
+                slot.era = next_era;
                 let before = (slot.balance, slot.debtors().len());
                 if new.is_rate() {
-                    slot.refill(&old, now);
-                    let capacity = slot.capacity(&old);
-                    new.classify(slot);
-                    // While frozen, how much of the capacity is still out on loan is unknown, so clipping is not enough.
-                    if old.frozen && new.frozen && slot.capacity(&new) < capacity {
-                        slot.balance = slot.balance.min(Tokens::ZERO);
-                    }
+                    step.carry_over(slot);
                 }
-                change(slot, &old, &new);
+                change(slot, &step.old, &new);
                 let is_stale = if new.is_rate() {
                     slot.clip(&new);
                     slot.on_disk || slot.is_recorded(&new)
@@ -259,6 +290,9 @@ impl Reshape<'_> {
                 if slot.signal().is_some() || slot.is_indebted(&new) {
                     self.touched.push(slot.account(book.id));
                 }
+            }
+            if others == Others::Later {
+                shard.arrears.add(step.clone());
             }
         }
     }

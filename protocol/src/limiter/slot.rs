@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use super::arrears::Era;
 use super::tally::Tally;
 use super::terms::Rule;
 use crate::units::{Parts, Tokens};
@@ -32,6 +33,8 @@ pub(crate) struct Slot {
     /// Which of the terms' classes a rate follows, unless it is pinned.
     pub class: u16,
     pub on_disk: bool,
+    /// The last of its shard's changes of terms that it has been through.
+    pub era: Era,
     pub extra: Option<Box<Extra>>,
 }
 

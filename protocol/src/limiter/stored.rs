@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::book::Book;
+use super::book::{Book, Shard};
 use super::counter::Forgotten;
 use super::slot::Slot;
 use super::tally::Tally;
@@ -148,11 +148,14 @@ impl Book {
         let mut chunks: u32 = 0;
         for mut shard in self.each_shard() {
             shard.closed = true;
-            let terms = shard.terms.clone();
-            for slots in shard.table.slots.chunks_mut(SAVED_CHUNK).filter(|_| terms.is_rate()) {
-                slots.iter_mut().for_each(|slot| slot.refill(&terms, now));
+            let Shard { terms, table, arrears, .. } = &mut *shard;
+            for slots in table.slots.chunks_mut(SAVED_CHUNK).filter(|_| terms.is_rate()) {
+                for slot in slots.iter_mut() {
+                    arrears.catch_up(slot);
+                    slot.refill(terms, now);
+                }
                 let volatile = slots.iter().filter(|slot| !terms.is_durable(slot));
-                let records: Vec<_> = volatile.map(|slot| (&slot.key, Record::of(slot, &terms))).collect();
+                let records: Vec<_> = volatile.map(|slot| (&slot.key, Record::of(slot, terms))).collect();
                 chunks += 1;
                 journal.append(|writes| writes.put(book_key(self.id, SAVED, &chunks.to_be_bytes()), &records));
             }

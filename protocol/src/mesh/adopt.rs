@@ -40,14 +40,24 @@ impl Mesh {
 
     /// Calls `change` on every book, then attends to the keys that it touched.
     pub(super) fn reshape_books(&mut self, now: Now, mut change: impl FnMut(&mut Reshape<'_>, &Arc<ActiveLimit>)) {
-        let mut touched: Vec<Account> = Vec::new();
+        let (mut touched, mut touched_limits): (Vec<Account>, Vec<_>) = Default::default();
         for (id, active) in self.charter.limits.iter() {
             change(
-                &mut Reshape { book: &self.books[id], journal: &self.journal, now: now.time, touched: &mut touched },
+                &mut Reshape {
+                    book: &self.books[id],
+                    journal: &self.journal,
+                    now: now.time,
+                    touched: &mut touched,
+                    touched_limits: &mut touched_limits,
+                },
                 active,
             );
         }
         self.send_after_writes();
+        let is_touched = |account: &&Account| touched_limits.binary_search(&account.limit).is_ok();
+        if !touched_limits.is_empty() {
+            touched.extend(self.dealings.accounts().filter(is_touched).cloned());
+        }
         for account in touched {
             self.review_debt(now, &account);
             self.dealings.start_afresh(account, now.time);

@@ -270,6 +270,7 @@ impl World {
             if polls > MAX_POLLS_IN_A_ROW {
                 return self.fail(format!("n{node} wakes itself without end"));
             }
+            process.mesh.measure_links(|_| self.network.room(now.time));
             for output in process.mesh.poll(now) {
                 self.carry_out(node, output);
             }

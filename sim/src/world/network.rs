@@ -1,8 +1,8 @@
 //! The links between nodes, and what they do to a message.
 
 use fastrand::Rng;
-use quotamesh_protocol::Span;
 use quotamesh_protocol::mesh::Message;
+use quotamesh_protocol::{Span, Time};
 
 /// The chance of each mishap, for every message.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,6 +35,8 @@ pub struct Network {
     pub weather: Weather,
     /// Whether exchanges lose their reports, which are only advice. Without them nodes lend nothing of their own accord.
     pub drops_reports: bool,
+    /// Whether links take no transfers or reports for the first half of every two seconds.
+    pub is_congested: bool,
     pub trap: Option<Trap>,
     pub trapped: Vec<(usize, usize, Message)>,
     pub messages_sent: u64,
@@ -49,6 +51,7 @@ impl Network {
             links: round_trips.iter().map(|row| row.iter().map(link).collect()).collect(),
             weather: Weather::default(),
             drops_reports: false,
+            is_congested: false,
             trap: None,
             trapped: Vec::new(),
             messages_sent: 0,
@@ -58,6 +61,11 @@ impl Network {
 
     pub fn is_open(&self, from: usize, to: usize) -> bool {
         from == to || self.links[from][to].cuts == 0
+    }
+
+    /// The bytes that a link can take when its sender's clock shows `time`.
+    pub(super) fn room(&self, time: Time) -> usize {
+        if self.is_congested && time.0 % 2_000_000 < 1_000_000 { 0 } else { usize::MAX }
     }
 
     /// Cuts the link between two nodes, both ways.
@@ -73,7 +81,7 @@ impl Network {
     /// Mends every link, and calms the weather.
     pub fn heal(&mut self) {
         self.links.iter_mut().flatten().for_each(|link| (link.cuts, link.mutes) = (0, 0));
-        (self.weather, self.drops_reports) = (Weather::default(), false);
+        (self.weather, self.drops_reports, self.is_congested) = (Weather::default(), false, false);
     }
 
     /// The delay of each copy that arrives.

@@ -16,6 +16,26 @@ fn a_raised_burst_adds_room_and_no_tokens() {
 }
 
 #[test]
+fn a_key_that_sleeps_through_many_changes_ends_as_one_that_was_looked_at_after_each() {
+    let mut story = Story::with_nodes(1, KEEP);
+    let spend = |story: &mut Story, tenant, amount| {
+        story.tenant = tenant;
+        assert!(story.admits(0, amount));
+    };
+    spend(&mut story, "ann", 58);
+    spend(&mut story, "bob", 58);
+    for (rate, burst) in [(120, 60), (6, 3), (30, 30), (60, 50)].into_iter().cycle().take(40) {
+        story.change(&format!("rate = '{rate}/min'\nburst = {burst}"));
+        story.wait(0.05);
+        spend(&mut story, "bob", 0);
+        let looked_at = story.holding(0).balance;
+        story.tenant = "ann";
+        assert_eq!(story.holding(0).balance, looked_at);
+    }
+    assert!(story.tokens(0) < 4.0, "the burst of three has left no trace");
+}
+
+#[test]
 fn a_node_that_learns_of_a_limit_and_its_raise_together_starts_with_the_first_burst() {
     let mut story = Story::of(KEEP);
     story.log.conduct.snapshots = 1.0;

@@ -154,3 +154,25 @@ fn tokens_go_when_their_capacity_does() {
     story.wait_until(|story| story.holding(1).capacity == THIRD);
     assert_eq!(story.empty(1), 20);
 }
+
+#[test]
+fn a_full_link_delays_a_loan_and_ends_no_session() {
+    let mut story = Story::of("rate = '60/min'\nmax_wait = '5s'");
+    story.lend_all(2, 1);
+    let (sessions, tape) = (story.holding(1).loans.iter().map(|loan| loan.session).collect::<Vec<_>>(), story.record());
+    story.network.is_congested = true;
+    story.tenant = "bob";
+    story.wait_until(|story| story.now(0).time.0 % 2_000_000 < 200_000);
+    let began = story.now(0).time;
+    assert!(story.admits(0, 55));
+    assert!(story.now(0).time - began > Span::from_millis(800));
+    let reports = |(from, to, message): &(usize, usize, Message)| match message {
+        Message::Exchange(exchange) if (*from, *to) == (0, 1) && !exchange.reports.is_empty() => {
+            Some(exchange.reports.len())
+        }
+        _ => None,
+    };
+    assert!(tape.borrow().iter().find_map(reports).is_some_and(|count| count <= 2), "one report a key");
+    story.tenant = "ann";
+    assert!(story.holding(1).loans.iter().any(|loan| sessions.contains(&loan.session)));
+}
