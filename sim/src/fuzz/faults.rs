@@ -107,7 +107,7 @@ impl Faults {
         };
         // Left to itself the policy soon undoes a random loan, before a fault can find it.
         world.network.drops_reports = random.chance(0.35);
-        world.network.is_congested = world.setup.seed % 8 == 5;
+        world.network.is_congested = world.setup().seed % 8 == 5;
         let skews = random.chance(0.7);
         for node in world.places() {
             world.hosts[node].sync_time = Span::from_millis(self.random.pick(&[1, 1, 10, 100]));

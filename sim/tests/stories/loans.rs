@@ -1,5 +1,6 @@
 //! Loans, and the sessions that they ride on.
 
+use quotamesh_protocol::Span;
 use quotamesh_protocol::mesh::Message;
 use quotamesh_protocol::units::WHOLE;
 use quotamesh_sim::world::Pause;
@@ -156,23 +157,18 @@ fn tokens_go_when_their_capacity_does() {
 }
 
 #[test]
-fn a_full_link_delays_a_loan_and_ends_no_session() {
+fn a_full_link_passes_heartbeats_and_then_one_report_for_all_that_it_held_back() {
     let mut story = Story::of("rate = '60/min'\nmax_wait = '5s'");
-    story.lend_all(2, 1);
-    let (sessions, tape) = (story.holding(1).loans.iter().map(|loan| loan.session).collect::<Vec<_>>(), story.record());
+    story.wait_until(|story| story.now(0).time.0 % 2_000_000 < 100_000);
     story.network.is_congested = true;
-    story.tenant = "bob";
-    story.wait_until(|story| story.now(0).time.0 % 2_000_000 < 200_000);
-    let began = story.now(0).time;
+    let (began, tape) = (story.now(0).time, story.record());
     assert!(story.admits(0, 55));
-    assert!(story.now(0).time - began > Span::from_millis(800));
+    assert!(story.now(0).time - began > Span::from_millis(900));
     let reports = |(from, to, message): &(usize, usize, Message)| match message {
-        Message::Exchange(exchange) if (*from, *to) == (0, 1) && !exchange.reports.is_empty() => {
-            Some(exchange.reports.len())
-        }
+        Message::Exchange(exchange) if (*from, *to) == (0, 1) => Some(exchange.reports.len()),
         _ => None,
     };
-    assert!(tape.borrow().iter().find_map(reports).is_some_and(|count| count <= 2), "one report a key");
-    story.tenant = "ann";
-    assert!(story.holding(1).loans.iter().any(|loan| sessions.contains(&loan.session)));
+    let mut counts: Vec<usize> = tape.borrow().iter().filter_map(reports).collect();
+    counts.dedup();
+    assert_eq!(counts[..2], [0, 1]);
 }
