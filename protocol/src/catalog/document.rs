@@ -8,6 +8,7 @@ use automerge::transaction::Transactable;
 use automerge::{ActorId, Automerge, Change, ChangeHash, ROOT, ReadDoc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::Review;
 use crate::NodeId;
@@ -56,6 +57,17 @@ fn undecodable(error: impl ToString) -> DecodeError {
     DecodeError(error.to_string())
 }
 
+/// Automerge does not verify a lone change's checksum, and panics when it applies one that is damaged.
+fn read_change(bytes: Vec<u8>) -> Result<Change, DecodeError> {
+    // Four magic bytes, then the first four of the hash of the rest.
+    match bytes.split_at_checked(8) {
+        Some((header, rest)) if header[4..] == Sha256::digest(rest)[..4] => {
+            Change::from_bytes(bytes).map_err(undecodable)
+        }
+        _ => Err(undecodable("a change to the catalog does not match its checksum")),
+    }
+}
+
 impl Catalog {
     /// `seed` must differ at each start: a writer that forgot a change in a crash, and wrote another
     /// under the same number, would split the document for good.
@@ -65,8 +77,8 @@ impl Catalog {
         let (written, peers, last_review) = Default::default();
         let mut catalog = Catalog { document, journal, written, count: 0, peers, last_review };
         let mut stored = Vec::new();
-        disk.read_each(&change_key(&[]), |_, bytes| stored.push(Change::from_bytes(bytes)))?;
-        let changes: Vec<Change> = stored.into_iter().collect::<Result<_, _>>().map_err(undecodable)?;
+        disk.read_each(&change_key(&[]), |_, bytes| stored.push(read_change(bytes)))?;
+        let changes: Vec<Change> = stored.into_iter().collect::<Result<_, _>>()?;
         changes.iter().for_each(|change| catalog.note(change));
         catalog.document.apply_changes(changes).map_err(undecodable)?;
         Ok(catalog)
@@ -159,7 +171,7 @@ impl Catalog {
     pub fn handle_gossip(&mut self, from: NodeId, gossip: Gossip) -> Result<(), DecodeError> {
         let (mut fresh, mut taken, mut progress) = (Vec::new(), BTreeSet::new(), self.progress());
         for bytes in gossip.changes {
-            let change = Change::from_bytes(bytes).map_err(undecodable)?;
+            let change = read_change(bytes)?;
             let held = progress.entry(change.actor_id().to_bytes().to_vec()).or_default();
             let is_known = |hash| taken.contains(hash) || self.document.get_change_meta_by_hash(hash).is_some();
             // One that came early is sent again, so nothing waits in memory for its turn.
@@ -180,6 +192,5 @@ impl Catalog {
 
 /// Twelve hex digits: few enough to type.
 pub(super) fn short_hash(value: &impl Serialize) -> String {
-    use sha2::{Digest, Sha256};
     Sha256::digest(codec::encode(value))[..6].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -11,12 +11,10 @@ use quotamesh_protocol::mesh::{Config, Mesh, Message};
 use quotamesh_protocol::signing::Signer;
 use quotamesh_protocol::{Span, codec};
 
-use super::{Tally, mutate};
+use super::{TRIES, Tally, mutate};
 use crate::Simulation;
 use crate::fuzz::{self, Dice, Options, STORM};
 use crate::world::CheapSigner;
-
-const TRIES: usize = 200;
 
 /// The fuzzer's run for the seed, some way in.
 fn under_way(seed: u64, random: &mut Rng) -> Simulation {

@@ -5,7 +5,11 @@
 
 mod binary;
 mod mutate;
+mod replicas;
 mod text;
+
+/// Inputs for each seed.
+const TRIES: usize = 200;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
@@ -20,6 +24,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("entry", binary::entries),
     ("snapshot", binary::snapshots),
     ("disk", binary::disks),
+    ("document", replicas::documents),
+    ("meter-message", replicas::meter_messages),
     ("limits-file", text::limits_files),
     ("notation", text::notations),
     ("cloudevents", text::cloudevents),

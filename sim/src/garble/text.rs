@@ -5,16 +5,14 @@ use quotamesh_protocol::Span;
 use quotamesh_protocol::catalog::{LimitsFile, notation};
 use quotamesh_protocol::meter::parse_cloudevents;
 
-use super::{Tally, mutate};
+use super::{TRIES, Tally, mutate};
 use crate::Simulation;
 use crate::compare::geography::{DEFAULT_ROUND_TRIPS, Geography};
 use crate::compare::trace::{Replay, Trace};
 use crate::fuzz::Dice;
 use crate::world::{Ask, Setup};
 
-const TRIES: usize = 200;
-
-const LIMITS: &str = r#"
+pub(super) const LIMITS: &str = r#"
 [[resource]]
 name = "api"
 unmatched = "reject"
