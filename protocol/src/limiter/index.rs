@@ -18,9 +18,9 @@ pub(super) struct Index {
 }
 
 impl Index {
-    /// Of the places from 0, with room for at least a quarter as many again.
-    pub fn of(hashes: impl ExactSizeIterator<Item = u64>) -> Index {
-        let size = (hashes.len() * 5 / 3 + 4).next_power_of_two();
+    /// Of `count` places from 0, with room for at least a quarter as many again.
+    pub fn of(count: usize, hashes: impl Iterator<Item = u64>) -> Index {
+        let size = (count * 5 / 3 + 4).next_power_of_two();
         assert!(size <= TAKEN as usize, "a shard holds fewer keys than any machine could");
         let mut index = Index { entries: vec![EMPTY; size].into(), room: size / 4 * 3 };
         hashes.enumerate().for_each(|(place, hash)| index.insert(hash, place));
@@ -29,6 +29,10 @@ impl Index {
 
     pub fn is_full(&self) -> bool {
         self.room == 0
+    }
+
+    pub fn is_too_large_for(&self, count: usize) -> bool {
+        self.entries.len() > 8 * count + 16
     }
 
     fn mask(&self) -> usize {

@@ -18,6 +18,7 @@ pub(crate) mod owned;
 mod refusals;
 pub(crate) mod reshape;
 pub(crate) mod slot;
+mod slots;
 pub(crate) mod stored;
 pub(crate) mod submit;
 pub(crate) mod table;

@@ -13,9 +13,6 @@ use crate::journal::{Journal, Position, Writes};
 use crate::units::Tokens;
 use crate::{Key, LimitId, NodeId, Time};
 
-/// Volatile balances in one saved record.
-const SAVED_CHUNK: usize = 4_096;
-
 const IDLE: u8 = 0;
 const FORGOTTEN: u8 = 1;
 const SAVED: u8 = 2;
@@ -149,7 +146,7 @@ impl Book {
         for mut shard in self.each_shard() {
             shard.closed = true;
             let Shard { terms, table, arrears, .. } = &mut *shard;
-            for slots in table.slots.chunks_mut(SAVED_CHUNK).filter(|_| terms.is_rate()) {
+            for slots in table.slots.blocks_mut().filter(|_| terms.is_rate()) {
                 for slot in slots.iter_mut() {
                     arrears.catch_up(slot);
                     slot.refill(terms, now);

@@ -6,6 +6,7 @@ use foldhash::quality::FixedState;
 
 use super::index::Index;
 use super::slot::Slot;
+use super::slots::Slots;
 use crate::Key;
 
 /// Keyed by a secret seed, since clients choose the keys.
@@ -15,7 +16,7 @@ pub(crate) struct Hasher(FixedState);
 pub(crate) struct Table {
     hasher: Hasher,
     index: Index,
-    pub slots: Vec<Slot>,
+    pub slots: Slots,
 }
 
 impl Hasher {
@@ -40,7 +41,7 @@ fn in_window(hash: u64, window: u32) -> u64 {
 
 impl Table {
     pub fn new(hasher: Hasher) -> Table {
-        Table { hasher, index: Index::default(), slots: Vec::new() }
+        Table { hasher, index: Index::default(), slots: Slots::default() }
     }
 
     #[inline]
@@ -52,10 +53,7 @@ impl Table {
     /// Adds a slot that is not there yet.
     pub fn insert(&mut self, slot: Slot) -> usize {
         let place = self.slots.len();
-        if place == self.slots.capacity() {
-            // Doubling would leave up to half of the largest allocation unused.
-            self.slots.reserve_exact(place / 8 + 2);
-        }
+
         if self.index.is_full() {
             self.reindex();
         }
@@ -68,21 +66,20 @@ impl Table {
     pub fn remove(&mut self, place: usize) -> Slot {
         let removed = self.slots.swap_remove(place);
         self.index.repoint(self.hasher.of_slot(&removed), place, None);
-        if let Some(moved) = self.slots.get(place) {
-            self.index.repoint(self.hasher.of_slot(moved), self.slots.len(), Some(place));
+        if place < self.slots.len() {
+            self.index.repoint(self.hasher.of_slot(&self.slots[place]), self.slots.len(), Some(place));
         }
         removed
     }
 
     pub fn give_back_memory(&mut self) {
-        if self.slots.len() < self.slots.capacity() / 2 {
-            self.slots.shrink_to_fit();
+        if self.index.is_too_large_for(self.slots.len()) {
             self.reindex();
         }
     }
 
     fn reindex(&mut self) {
-        self.index = Index::of(self.slots.iter().map(|slot| self.hasher.of_slot(slot)));
+        self.index = Index::of(self.slots.len(), self.slots.iter().map(|slot| self.hasher.of_slot(slot)));
     }
 }
 
@@ -97,18 +94,23 @@ mod tests {
         let hasher = Hasher::new(7);
         let (mut table, mut set, mut random) =
             (Table::new(hasher.clone()), BTreeSet::new(), fastrand::Rng::with_seed(1));
-        for _ in 0..5_000 {
-            let (key, window) = (Key::of([random.u8(..50).to_string().as_str()]), random.u32(..3));
+        for step in 0..20_000 {
+            // It grows past a block, and then shrinks.
+            let keeps = step < 10_000 && random.bool();
+            let (key, window) = (Key::of([random.u8(..).to_string().as_str()]), random.u32(..3));
             let place = table.find(hasher.hash(&key), &key, window);
-            assert_eq!(place.is_some(), set.remove(&(key.clone(), window)));
+            assert_eq!(place.is_some(), set.contains(&(key.clone(), window)));
             match place {
-                Some(place) => assert_eq!(table.remove(place).key, key),
+                Some(_) if keeps => {}
+                None if step >= 10_000 && random.u8(..20) > 0 => {}
+                Some(place) => assert!(set.remove(&(table.remove(place).key, window))),
                 None => {
                     set.insert((key.clone(), window));
                     table.insert(Slot { key, window, ..Slot::default() });
                 }
             }
             table.give_back_memory();
+            assert_eq!(table.slots.len(), set.len());
         }
     }
 

@@ -14,7 +14,7 @@ use crate::request::Request;
 use crate::{Now, Span, Time};
 
 /// Requests waiting at one node: for units, for their turn to write, or for another node's answer.
-const MAX_WAITERS: usize = 65_536;
+const MAX_WAITERS: usize = 262_144;
 
 /// One tenant's unsynced requests while others write too. It keeps a batch, and so everyone's sync, short.
 const WRITES_IN_COMPANY: usize = 16;

@@ -20,6 +20,10 @@ use crate::{NodeId, Now, Span, Time};
 /// How long a node that has its share waits for a lease and for its peers before it calls itself ready.
 const WARM_UP: Span = Span::from_secs(2);
 
+/// An empty shard takes memory and is swept, so among thousands of limits each gets fewer.
+const SHARDS_IN_ALL: usize = 1 << 15;
+const FEWEST_SHARDS: usize = 16;
+
 impl Mesh {
     /// The share that the charter gives this node, less what it has already handed over.
     pub(super) fn share_by_charter(&self) -> Share {
@@ -134,7 +138,8 @@ impl Mesh {
     }
 
     pub(super) fn new_book(&self, terms: Terms) -> Book {
-        Book::new(terms, self.shards, self.hasher.clone())
+        let affordable = (SHARDS_IN_ALL / self.charter.limits.len().max(1)).max(FEWEST_SHARDS);
+        Book::new(terms, self.shards.min(affordable), self.hasher.clone())
     }
 
     fn lose_lease(&mut self, now: Time) {

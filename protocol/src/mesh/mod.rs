@@ -54,7 +54,7 @@ const RETIRED: &str = "this node has been retired from its mesh; to join again, 
 pub struct Config {
     pub id: NodeId,
     pub signer: Box<dyn Signer>,
-    /// Shards for each limit that has `per` labels.
+    /// The most shards for a limit that has `per` labels.
     pub shards: usize,
     /// Keys the hash of keys.
     pub seed: u64,

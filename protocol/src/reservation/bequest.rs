@@ -69,7 +69,7 @@ impl Limiter {
         for book in self.books.load().values().filter(|book| !book.terms().is_rate()) {
             for mut guard in book.each_shard() {
                 let shard = &mut *guard;
-                for slot in &mut shard.table.slots {
+                for slot in shard.table.slots.iter_mut() {
                     // Units of a key in debt go to a debtor only.
                     let is_stranded = shard.terms.own == 0 && slot.debtors().is_empty();
                     let free = if is_stranded { slot.balance } else { slot.free(&shard.terms).min(Tokens::ZERO) };
