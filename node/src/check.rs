@@ -26,7 +26,8 @@ pub(crate) fn borrowed<'a>(labels: &'a Labels) -> SmallVec<[(&'a str, &'a str); 
 #[must_use = "the charge is made whether or not the answer is read"]
 #[expect(clippy::large_enum_variant, reason = "the large variant is the common one, and must not allocate")]
 pub enum Verdict {
-    Ready(std::future::Ready<Outcome>),
+    /// Empty once it has been awaited.
+    Ready(Option<Outcome>),
     Waiting(oneshot::Receiver<Outcome>),
 }
 
@@ -55,7 +56,7 @@ impl Node {
 
 impl From<Outcome> for Verdict {
     fn from(outcome: Outcome) -> Verdict {
-        Verdict::Ready(std::future::ready(outcome))
+        Verdict::Ready(Some(outcome))
     }
 }
 
@@ -66,7 +67,7 @@ impl Future for Verdict {
         // A reply is dropped only by a node that is stopping, which must refuse rather than fail.
         let stopped = |_| Ok(Decision { refusal: Some(Refusal::ShareUnreachable), ..Decision::default() });
         match self.get_mut() {
-            Verdict::Ready(outcome) => outcome.poll_unpin(context),
+            Verdict::Ready(outcome) => Poll::Ready(outcome.take().expect("a verdict is awaited only once")),
             Verdict::Waiting(receiver) => receiver.poll_unpin(context).map(|sent| sent.unwrap_or_else(stopped)),
         }
     }

@@ -12,12 +12,11 @@ use arc_swap::ArcSwap;
 use axum::Router;
 use axum::extract::{FromRequestParts, Request};
 use axum::middleware::{Next, from_fn};
-use http::header::AUTHORIZATION;
+use http::StatusCode;
 use http::request::Parts;
-use http::{HeaderMap, StatusCode};
 pub use tokens::{Holder, Role, Tokens};
 
-use crate::http::Problem;
+use crate::http::{Fields, Problem};
 use crate::{Config, Node};
 
 /// Takes the place of `Authorization` where a proxy fills that with its own client's credentials.
@@ -72,12 +71,12 @@ fn role_for(port: Port, request: &Parts) -> Option<Role> {
     }
 }
 
-fn presented(headers: &HeaderMap) -> Option<&[u8]> {
+fn presented(headers: &impl Fields) -> Option<&[u8]> {
     let bearer = || {
-        let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
+        let (scheme, token) = headers.first("authorization")?.split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
     };
-    headers.get(TOKEN_HEADER).map(|token| token.as_bytes()).or_else(bearer).map(<[u8]>::trim_ascii)
+    headers.first(TOKEN_HEADER).or_else(bearer).map(<[u8]>::trim_ascii)
 }
 
 fn forbidden(detail: impl std::fmt::Display) -> Problem {
@@ -126,7 +125,7 @@ impl Access {
 
     /// For checks that pass no [`guard`](Self::guard). It allocates nothing, and is free without tokens.
     #[inline]
-    pub fn authorize_check(&self, headers: &HeaderMap) -> Result<(), Problem> {
+    pub fn authorize_check(&self, headers: &impl Fields) -> Result<(), Problem> {
         match &self.tokens {
             Some(tokens) if !self.open_checks => holder(&tokens.load(), headers, Role::Check).map(drop),
             _ => Ok(()),
@@ -168,7 +167,7 @@ impl Access {
     }
 }
 
-fn holder<'a>(tokens: &'a Tokens, headers: &HeaderMap, role: Role) -> Result<&'a Holder, Problem> {
+fn holder<'a>(tokens: &'a Tokens, headers: &impl Fields, role: Role) -> Result<&'a Holder, Problem> {
     let unauthorized = |detail| Problem::new(StatusCode::UNAUTHORIZED, detail);
     let token =
         presented(headers).ok_or_else(|| unauthorized("send `Authorization: Bearer TOKEN`, or give --token"))?;

@@ -30,7 +30,7 @@ fn each_role_is_refused_what_it_may_not_do() {
             assert_eq!(status(&access, port, call, &[]), 401);
         }
         assert_eq!(status(&access, Port::Admin, "GET /readyz", &[]), 200);
-        assert_eq!(access.authorize_check(&HeaderMap::new()).unwrap_err().status, 401);
+        assert_eq!(access.authorize_check(&http::HeaderMap::new()).unwrap_err().status, 401);
     }
 }
 

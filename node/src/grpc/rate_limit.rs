@@ -14,8 +14,8 @@ use super::messages::envoy::service::ratelimit::v3::rate_limit_response::rate_li
 use super::messages::envoy::service::ratelimit::v3::rate_limit_response::{Code, DescriptorStatus, RateLimit};
 use super::messages::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
 use crate::check::{Labels, borrowed};
-use crate::http::DEGRADED;
-use crate::http::headers::{NAMES, RateHeaders, tightness};
+use crate::http::headers::{tightness, write_rate_headers};
+use crate::http::{DEGRADED, Draft};
 use crate::{Node, Verdict};
 
 /// Kept back from a deadline for the way to and from Envoy, and for a busy machine.
@@ -95,16 +95,14 @@ fn answer(call: &RateLimitRequest, decision: &Decision) -> RateLimitResponse {
         let unlimited = DescriptorStatus { code: Code::Ok.into(), ..DescriptorStatus::default() };
         tightest.map_or(unlimited, |limit| status_of(limit, decision))
     };
-    let mut buffer = Vec::with_capacity(128);
-    let headers = RateHeaders::write(decision, &mut buffer);
     let header = |key: &'static str, value: Bytes| HeaderValue { key: key.into(), value };
+    let (mut draft, mut response_headers_to_add) = (Draft::default(), Vec::new());
+    write_rate_headers(decision, &mut draft);
+    draft.split(|name, value| response_headers_to_add.push(header(name, value)));
     RateLimitResponse {
         overall_code: code(!decision.is_allowed()),
         statuses: call.descriptors.iter().map(status).collect(),
-        response_headers_to_add: headers
-            .values(&buffer.into())
-            .map(|(position, value)| header(NAMES[position], value))
-            .collect(),
+        response_headers_to_add,
         request_headers_to_add: decision.degraded.then(|| header(DEGRADED, "true".into())).into_iter().collect(),
     }
 }

@@ -1,106 +1,146 @@
 //! A decision as an HTTP response.
 
 use axum::response::Response;
-use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, StatusCode};
-use quotamesh_protocol::Span;
-use quotamesh_protocol::request::{Decision, LimitStatus};
-use serde::{Serialize, Serializer};
+use http::{HeaderMap, StatusCode};
+use quotamesh_protocol::request::Decision;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use utoipa::ToSchema;
 
-use super::headers::RateHeaders;
-
-/// Holds the headers and body of an answer with two limits, so that the buffer seldom grows.
-const USUAL_ANSWER_BYTES: usize = 384;
+use super::Draft;
+use super::headers::write_rate_headers;
 
 /// Whether the request may proceed, and where its limits stand.
-#[derive(Serialize, ToSchema)]
-pub struct Answer<'a> {
-    allowed: bool,
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Answer {
+    pub allowed: bool,
     /// `over_limit`, `never_fits`, `no_lease`, `share_unreachable` or `too_many_keys`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    reason: Option<&'static str>,
+    pub reason: Option<String>,
     /// The names of the limits that refused.
-    #[serde(skip_serializing_if = "<[_]>::is_empty", serialize_with = "refusing_names")]
-    #[schema(value_type = Vec<String>)]
-    refused_by: &'a [LimitStatus],
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_by: Vec<String>,
     /// The earliest time at which a retry can succeed; absent when unknown.
     #[serde(skip_serializing_if = "Option::is_none")]
-    retry_after_ms: Option<u64>,
+    pub retry_after_ms: Option<u64>,
     /// Allowed only because a limit says `over = "degrade"`.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    degraded: bool,
-    config_version: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub degraded: bool,
+    pub config_version: u64,
     /// Every limit that matched.
-    #[serde(serialize_with = "standings")]
-    #[schema(value_type = Vec<Standing>)]
-    limits: &'a [LimitStatus],
+    pub limits: Vec<Standing>,
 }
 
 /// Where one limit stands after the decision.
-#[derive(Serialize, ToSchema)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = LimitStanding)]
-struct Standing<'a> {
-    name: &'a str,
+pub struct Standing {
+    pub name: String,
     /// The burst of a rate, or the whole of a budget, allocation or concurrency limit.
-    limit: u64,
+    pub limit: u64,
     /// An estimate for the whole mesh, exact for a key used at one node.
-    remaining: u64,
-}
-
-fn standings<S: Serializer>(limits: &[LimitStatus], serializer: S) -> Result<S::Ok, S::Error> {
-    let standings =
-        limits.iter().map(|status| Standing { name: &status.name, limit: status.limit, remaining: status.remaining });
-    serializer.collect_seq(standings)
-}
-
-fn refusing_names<S: Serializer>(limits: &[LimitStatus], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(limits.iter().filter(|status| status.refusal.is_some()).map(|status| &*status.name))
-}
-
-impl<'a> From<&'a Decision> for Answer<'a> {
-    fn from(decision: &'a Decision) -> Answer<'a> {
-        Answer {
-            allowed: decision.is_allowed(),
-            reason: decision.refusal.map(|refusal| refusal.as_str()),
-            refused_by: if decision.is_allowed() { &[] } else { &decision.limits },
-            retry_after_ms: decision.refusal.and(decision.retry_after).map(Span::millis_rounded_up),
-            degraded: decision.degraded,
-            config_version: decision.config_version,
-            limits: &decision.limits,
-        }
-    }
+    pub remaining: u64,
 }
 
 /// 200 or 429, with the rate limit headers and an [`Answer`].
 pub fn respond(decision: &Decision) -> Response {
-    respond_reusing(HeaderMap::new(), decision)
+    let mut draft = Draft::default();
+    write_decision(decision, &mut draft);
+    draft.into_response(HeaderMap::new())
 }
 
-/// Takes over the request's header map, which hyper then reuses for the next request, so that neither allocates one.
-pub(super) fn respond_reusing(headers: HeaderMap, decision: &Decision) -> Response {
-    let mut buffer = Vec::with_capacity(USUAL_ANSWER_BYTES);
-    write_json(&mut buffer, &Answer::from(decision));
-    let body_end = buffer.len();
-    let rate_headers = RateHeaders::write(decision, &mut buffer);
-    let buffer = Bytes::from(buffer);
-    let mut response = json_response(headers, buffer.slice(..body_end));
-    rate_headers.insert(&buffer, response.headers_mut());
-    if !decision.is_allowed() {
-        *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+pub(crate) fn write_decision(decision: &Decision, draft: &mut Draft) {
+    draft.start_json(if decision.is_allowed() { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS });
+    write_rate_headers(decision, draft);
+    draft.text("{");
+    end_answer(decision, draft);
+}
+
+/// Appends the fields of an [`Answer`], and the closing brace. Through serde they take a seventh of a batch's time.
+pub(crate) fn end_answer(decision: &Decision, draft: &mut Draft) {
+    match decision.refusal {
+        None => draft.text(r#""allowed":true"#),
+        Some(refusal) => {
+            draft.text(r#""allowed":false,"reason":"#);
+            draft.json(refusal.as_str());
+            if !decision.limits.is_empty() {
+                let refusing = decision.limits.iter().filter(|status| status.refusal.is_some());
+                draft.text(r#","refused_by":"#);
+                draft.json(&refusing.map(|status| &*status.name).collect::<SmallVec<[_; 4]>>()[..]);
+            }
+            if let Some(retry_after) = decision.retry_after {
+                draft.text(r#","retry_after_ms":"#);
+                draft.number(retry_after.millis_rounded_up());
+            }
+        }
     }
-    response
+    if decision.degraded {
+        draft.text(r#","degraded":true"#);
+    }
+    draft.text(r#","config_version":"#);
+    draft.number(decision.config_version);
+    draft.text(r#","limits":["#);
+    for (position, status) in decision.limits.iter().enumerate() {
+        if position > 0 {
+            draft.text(",");
+        }
+        draft.text(r#"{"name":"#);
+        draft.json(&*status.name);
+        draft.text(r#","limit":"#);
+        draft.number(status.limit);
+        draft.text(r#","remaining":"#);
+        draft.number(status.remaining);
+        draft.text("}");
+    }
+    draft.text("]}");
 }
 
-pub(super) fn write_json(buffer: &mut Vec<u8>, value: &impl Serialize) {
-    serde_json::to_writer(buffer, value).expect("an answer has only string keys, and a vector takes every write");
-}
+#[cfg(test)]
+mod tests {
+    use quotamesh_protocol::Span;
+    use quotamesh_protocol::limit::Kind;
+    use quotamesh_protocol::request::{LimitStatus, Refusal};
 
-pub(super) fn json_response(mut headers: HeaderMap, body: Bytes) -> Response {
-    headers.clear();
-    headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
-    let mut response = Response::new(body.into());
-    *response.headers_mut() = headers;
-    response
+    use super::*;
+
+    /// The body, which must also be what the published type makes of it.
+    fn body(decision: Decision) -> String {
+        let mut draft = Draft::default();
+        write_decision(&decision, &mut draft);
+        let body = String::from_utf8(draft.body().to_vec()).unwrap();
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Answer>(&body).unwrap()).unwrap(), body);
+        body
+    }
+
+    #[test]
+    fn each_field_is_written_as_the_schema_has_it() {
+        let status = |name: &str, refusal| LimitStatus {
+            charge: 0,
+            name: name.into(),
+            kind: Kind::Rate,
+            limit: u64::MAX,
+            remaining: 0,
+            quota: 1,
+            window: None,
+            reset: None,
+            refusal,
+        };
+        let (refusal, retry_after) = (Some(Refusal::OverLimit), Some(Span(1_001)));
+        let limits = [status("a", None), status("\"é\n", refusal)].into();
+        assert_eq!(
+            body(Decision { refusal, retry_after, config_version: 7, limits, ..Decision::default() }),
+            r#"{"allowed":false,"reason":"over_limit","refused_by":["\"é\n"],"retry_after_ms":2,"config_version":7,"#
+                .to_owned()
+                + r#""limits":[{"name":"a","limit":18446744073709551615,"remaining":0},"#
+                + r#"{"name":"\"é\n","limit":18446744073709551615,"remaining":0}]}"#
+        );
+        assert_eq!(
+            body(Decision { refusal, ..Decision::default() }),
+            r#"{"allowed":false,"reason":"over_limit","config_version":0,"limits":[]}"#
+        );
+        assert_eq!(
+            body(Decision { degraded: true, retry_after, ..Decision::default() }),
+            r#"{"allowed":true,"degraded":true,"config_version":0,"limits":[]}"#
+        );
+    }
 }

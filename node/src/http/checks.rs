@@ -4,18 +4,15 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::response::Response;
-use axum::routing::post;
-use http::HeaderMap;
+use http::StatusCode;
 use quotamesh_protocol::Now;
+use quotamesh_protocol::request::{Decision, Invalid};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{OpenApi, ToSchema};
 
-use super::answer::{json_response, respond_reusing, write_json};
 use super::request::invalid;
-use super::{Answer, CheckBody, MAX_BODY_BYTES, Problem, parse_json, read_body};
+use super::{Answer, CheckBody, Draft, Post, Problem, end_answer, parse_json, write_decision};
 use crate::{Node, Verdict};
 
 /// A batch is decided without yielding, and this many checks hold a thread for under a millisecond.
@@ -30,10 +27,7 @@ pub(crate) struct Api;
 
 /// For the requests that [`Public`](super::public::Public) does not serve itself, and for an embedding program.
 pub(crate) fn routes(node: &Node) -> Router {
-    let body = |request: Request| read_body(request.into_body(), MAX_BODY_BYTES);
-    let one = async move |State(node), request| check(&node, HeaderMap::new(), &body(request).await?).await;
-    let many = async move |State(node), request| batch(&node, HeaderMap::new(), &body(request).await?).await;
-    Router::new().route(CHECK, post(one)).route(BATCH, post(many)).with_state(node.clone())
+    Router::new().route(CHECK, Post::Check.routed()).route(BATCH, Post::Batch.routed()).with_state(node.clone())
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -46,20 +40,18 @@ struct Batch<'a> {
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes a body that is written a result at a time")]
-struct BatchAnswer<'a> {
+struct BatchAnswer {
     /// One for each check, in order.
-    results: Vec<BatchResult<'a>>,
+    results: Vec<BatchResult>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-enum BatchResult<'a> {
-    Decided(Answer<'a>),
+enum BatchResult {
+    #[expect(dead_code, reason = "it describes what `end_answer` writes")]
+    Decided(Answer),
     /// A check that could not be judged, and charged nothing.
-    Failed {
-        allowed: bool,
-        error: Problem,
-    },
+    Failed { allowed: bool, error: Problem },
 }
 
 /// Charge every limit that applies, or none
@@ -67,41 +59,57 @@ enum BatchResult<'a> {
     (status = 200, description = "Allowed", body = Answer),
     (status = 429, description = "Refused", body = Answer),
 ))]
-pub(super) async fn check(node: &Node, headers: HeaderMap, body: &[u8]) -> Result<Response, Problem> {
+pub(super) async fn check(node: &Node, body: &[u8], draft: &mut Draft) -> Result<(), Problem> {
     let verdict = start(node, node.now(), &parse_json(body)?);
-    Ok(respond_reusing(headers, &verdict.await?))
+    write_decision(&verdict.await?, draft);
+    Ok(())
 }
 
 /// Make several independent checks, in order
 #[utoipa::path(post, path = BATCH, request_body = Batch, responses(
     (status = 200, description = "Each check's own answer", body = BatchAnswer),
 ))]
-pub(super) async fn batch(node: &Node, headers: HeaderMap, body: &[u8]) -> Result<Response, Problem> {
-    // Every check starts before any is awaited, so their waits overlap.
-    let verdicts: Vec<Verdict> = {
-        let (Batch { checks }, now) = (parse_json(body)?, node.now());
-        checks.iter().map(|check| start(node, now, check)).collect()
-    };
-    let mut buffer = Vec::with_capacity((verdicts.len() + 1) * USUAL_RESULT_BYTES);
-    buffer.extend_from_slice(br#"{"results":["#);
-    for (position, verdict) in verdicts.into_iter().enumerate() {
-        if position > 0 {
-            buffer.push(b',');
+pub(super) async fn batch(node: &Node, body: &[u8], draft: &mut Draft) -> Result<(), Problem> {
+    let (Batch { checks }, now) = (parse_json(body)?, node.now());
+    draft.start_json(StatusCode::OK);
+    draft.reserve((checks.len() + 1) * USUAL_RESULT_BYTES);
+    draft.text(r#"{"results":["#);
+    let mut separator = "";
+    let mut write = |outcome: &Result<Decision, Invalid>| {
+        draft.text(std::mem::replace(&mut separator, ","));
+        match outcome {
+            Ok(decision) => {
+                draft.text("{");
+                end_answer(decision, draft);
+            }
+            Err(invalid) => draft.json(&BatchResult::Failed { allowed: false, error: invalid.clone().into() }),
         }
-        match verdict.await {
-            Ok(decision) => write_json(&mut buffer, &BatchResult::Decided(Answer::from(&decision))),
-            Err(invalid) => write_json(&mut buffer, &BatchResult::Failed { allowed: false, error: invalid.into() }),
+    };
+    // Every check starts before any is awaited, so their waits overlap.
+    let mut unwritten = Vec::new();
+    for check in &checks {
+        match start(node, now, check) {
+            Verdict::Ready(Some(ref outcome)) if unwritten.is_empty() => write(outcome),
+            verdict => unwritten.push(verdict),
         }
     }
-    buffer.extend_from_slice(b"]}");
-    Ok(json_response(headers, buffer.into()))
+    drop(checks);
+    for verdict in unwritten {
+        write(&verdict.await);
+    }
+    draft.text("]}");
+    Ok(())
 }
 
+#[inline]
 fn start(node: &Node, now: Now, body: &CheckBody) -> Verdict {
     if body.ttl_ms.is_some() {
         return Err(invalid("ttl_ms", "only a reservation expires: post this to /v1/reservations")).into();
     }
-    body.with_request(|request| node.check_at(now, request)).unwrap_or_else(|invalid| Err(invalid).into())
+    body.lend(|request| match request {
+        Ok(request) => node.check_at(now, request),
+        Err(invalid) => Err(invalid).into(),
+    })
 }
 
 /// Stops reading at the first check past [`MAX_BATCH`].

@@ -3,9 +3,25 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::pki_types::CertificateDer;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use super::TlsPort;
 use crate::{Addresses, Config, Node, Running};
+
+/// Has the role `check`.
+pub(crate) const TOKEN: &str = "0123456789abcdef0123456789abcdef";
+/// Has only the role `read`.
+pub(crate) const READER_TOKEN: &str = "fedcba9876543210fedcba9876543210";
+
+pub(crate) fn require_token(config: &mut Config, folder: &Path) {
+    let entries = [(TOKEN, "check"), (READER_TOKEN, "read")].map(|(token, role)| {
+        format!("[[token]]\nname = '{role}'\nsha256 = '{}'\nroles = ['{role}']\n", hex::encode(Sha256::digest(token)))
+    });
+    std::fs::write(config.tokens_file.insert(folder.join("tokens.toml")), entries.concat()).unwrap();
+}
 
 pub(crate) struct Fixture {
     pub running: Running,
@@ -31,6 +47,22 @@ impl Fixture {
         let running = Node::start(config).await.unwrap();
         running.node.ready().await;
         Fixture { addresses: running.listen().await.unwrap(), running, folder }
+    }
+
+    /// Also gives the certificate, which is for 127.0.0.1.
+    pub async fn start_with_tls(limits: &str, port: TlsPort) -> (Fixture, CertificateDer<'static>) {
+        let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let pem = |label: &str, der: &[u8]| {
+            format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", BASE64_STANDARD.encode(der))
+        };
+        let node = Fixture::start_with(limits, |config, folder| {
+            let (certificate, key) =
+                (pem("CERTIFICATE", issued.cert.der()), pem("PRIVATE KEY", &issued.signing_key.serialize_der()));
+            std::fs::write(config.listen.tls_cert.insert(folder.join("cert.pem")), certificate).unwrap();
+            std::fs::write(config.listen.tls_key.insert(folder.join("key.pem")), key).unwrap();
+            config.listen.tls_ports = vec![port];
+        });
+        (node.await, issued.cert.der().clone())
     }
 
     pub fn url(&self, path: &str) -> String {

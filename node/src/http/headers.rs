@@ -1,11 +1,11 @@
 //! `RateLimit`, `RateLimit-Policy` (IETF draft 10) and `Retry-After`. The draft still changes, so only this formats them.
 
-use bytes::Bytes;
-use http::header::RETRY_AFTER;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::HeaderMap;
 use quotamesh_protocol::Span;
 use quotamesh_protocol::limit::Kind;
 use quotamesh_protocol::request::{Decision, LimitStatus};
+
+use super::Draft;
 
 /// A proxy fails a response whose headers outgrow its buffer, which is 4 KiB in nginx.
 const MAX_ADVERTISED: usize = 6;
@@ -13,70 +13,43 @@ const MAX_NAME_BYTES: usize = 128;
 /// RFC 9651 allows an integer 15 digits.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
-pub(crate) static NAMES: [&str; 3] = ["ratelimit-policy", "ratelimit", "retry-after"];
-static HEADER_NAMES: [HeaderName; 3] =
-    [HeaderName::from_static(NAMES[0]), HeaderName::from_static(NAMES[1]), RETRY_AFTER];
-
-/// Where each header's value lies in a buffer.
-pub(crate) struct RateHeaders {
-    bounds: [usize; 4],
-}
-
-impl RateHeaders {
-    /// Appends the values to `buffer`, so that they can share one allocation with a body.
-    pub fn write(decision: &Decision, buffer: &mut Vec<u8>) -> RateHeaders {
-        let mut tightest = Vec::new();
-        let mut limits = &decision.limits[..];
-        if limits.len() > MAX_ADVERTISED {
-            tightest.extend_from_slice(limits);
-            tightest.sort_by_key(tightness);
-            limits = &tightest[..MAX_ADVERTISED];
-        }
-        let retry_after = decision.refusal.and(decision.retry_after);
-        let start = buffer.len();
-        write_list(buffer, limits, |buffer, status| {
-            write_integer(buffer, b";q=", status.quota);
-            if status.kind == Kind::Concurrent {
-                buffer.extend_from_slice(b";qu=\"concurrent-requests\"");
-            }
-            if let Some(window) = status.window {
-                write_integer(buffer, b";w=", window.secs_rounded_up());
-            }
-        });
-        let policy_end = buffer.len();
-        write_list(buffer, limits, |buffer, status| {
-            write_integer(buffer, b";r=", status.remaining);
-            if let Some(reset) = status.reset {
-                // A limit that refused must not contradict `Retry-After`.
-                let reset = status.refusal.and(retry_after).map_or(reset, |retry_after: Span| reset.min(retry_after));
-                write_integer(buffer, b";t=", reset.secs_rounded_up());
-            }
-        });
-        let state_end = buffer.len();
-        if let Some(retry_after) = retry_after {
-            write_integer(buffer, b"", retry_after.secs_rounded_up());
-        }
-        RateHeaders { bounds: [start, policy_end, state_end, buffer.len()] }
+/// Adds those of the three that have a value.
+pub(crate) fn write_rate_headers(decision: &Decision, draft: &mut Draft) {
+    let mut tightest = Vec::new();
+    let mut limits = &decision.limits[..];
+    if limits.len() > MAX_ADVERTISED {
+        tightest.extend_from_slice(limits);
+        tightest.sort_by_key(tightness);
+        limits = &tightest[..MAX_ADVERTISED];
     }
-
-    /// The headers that have a value, each with its position in [`NAMES`].
-    pub fn values(&self, buffer: &Bytes) -> impl Iterator<Item = (usize, Bytes)> {
-        let present = self.bounds.windows(2).enumerate().filter(|(_, bounds)| bounds[0] < bounds[1]);
-        present.map(|(position, bounds)| (position, buffer.slice(bounds[0]..bounds[1])))
-    }
-
-    pub fn insert(&self, buffer: &Bytes, headers: &mut HeaderMap) {
-        for (position, value) in self.values(buffer) {
-            let value = HeaderValue::from_maybe_shared(value).expect("only printable ASCII was written");
-            headers.insert(&HEADER_NAMES[position], value);
+    let retry_after = decision.refusal.and(decision.retry_after);
+    write_list(draft, "ratelimit-policy", limits, |buffer, status| {
+        write_integer(buffer, b";q=", status.quota);
+        if status.kind == Kind::Concurrent {
+            buffer.extend_from_slice(b";qu=\"concurrent-requests\"");
         }
+        if let Some(window) = status.window {
+            write_integer(buffer, b";w=", window.secs_rounded_up());
+        }
+    });
+    write_list(draft, "ratelimit", limits, |buffer, status| {
+        write_integer(buffer, b";r=", status.remaining);
+        if let Some(reset) = status.reset {
+            // A limit that refused must not contradict `Retry-After`.
+            let reset = status.refusal.and(retry_after).map_or(reset, |retry_after: Span| reset.min(retry_after));
+            write_integer(buffer, b";t=", reset.secs_rounded_up());
+        }
+    });
+    if let Some(retry_after) = retry_after {
+        draft.header_with("retry-after", |buffer| write_integer(buffer, b"", retry_after.secs_rounded_up()));
     }
 }
 
 /// Adds a decision's `RateLimit`, `RateLimit-Policy` and `Retry-After` to `headers`.
 pub fn add_rate_headers(decision: &Decision, headers: &mut HeaderMap) {
-    let mut buffer = Vec::with_capacity(128);
-    RateHeaders::write(decision, &mut buffer).insert(&buffer.into(), headers);
+    let mut draft = Draft::default();
+    write_rate_headers(decision, &mut draft);
+    draft.split_into(headers);
 }
 
 /// Sorts first the limit that a client most needs to hear of.
@@ -84,17 +57,27 @@ pub(crate) fn tightness(status: &LimitStatus) -> (bool, u64) {
     (status.refusal.is_none(), status.remaining)
 }
 
-fn write_list(buffer: &mut Vec<u8>, limits: &[LimitStatus], parameters: impl Fn(&mut Vec<u8>, &LimitStatus)) {
-    let quotable = |&byte: &u8| if matches!(byte, b' '..=b'~') && byte != b'"' && byte != b'\\' { byte } else { b'_' };
-    for (position, status) in limits.iter().enumerate() {
-        if position > 0 {
-            buffer.extend_from_slice(b", ");
-        }
-        buffer.push(b'"');
-        buffer.extend(status.name.as_bytes().iter().take(MAX_NAME_BYTES).map(quotable));
-        buffer.push(b'"');
-        parameters(buffer, status);
+fn write_list(
+    draft: &mut Draft,
+    name: &'static str,
+    limits: &[LimitStatus],
+    parameters: impl Fn(&mut Vec<u8>, &LimitStatus),
+) {
+    if limits.is_empty() {
+        return;
     }
+    let quotable = |&byte: &u8| if matches!(byte, b' '..=b'~') && byte != b'"' && byte != b'\\' { byte } else { b'_' };
+    draft.header_with(name, |buffer| {
+        for (position, status) in limits.iter().enumerate() {
+            if position > 0 {
+                buffer.extend_from_slice(b", ");
+            }
+            buffer.push(b'"');
+            buffer.extend(status.name.as_bytes().iter().take(MAX_NAME_BYTES).map(quotable));
+            buffer.push(b'"');
+            parameters(buffer, status);
+        }
+    });
 }
 
 fn write_integer(buffer: &mut Vec<u8>, prefix: &[u8], value: u64) {
@@ -125,7 +108,8 @@ mod tests {
     fn headers(decision: Decision) -> [Option<String>; 3] {
         let mut headers = HeaderMap::new();
         add_rate_headers(&decision, &mut headers);
-        NAMES.map(|name| headers.get(name).map(|value| value.to_str().unwrap().to_owned()))
+        ["ratelimit-policy", "ratelimit", "retry-after"]
+            .map(|name| headers.get(name).map(|value| value.to_str().unwrap().to_owned()))
     }
 
     #[test]

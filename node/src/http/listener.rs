@@ -1,10 +1,12 @@
 //! Accepts connections, bounds their number, and closes those that are slow or idle.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::net::IpAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -19,34 +21,49 @@ use hyper_util::server::conn::auto;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
+use super::lean::{End, Lean, Rewound};
+use super::public::Public;
+
 /// Proxies pass on a client's cookies, and allow about this much themselves.
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 /// Envoy sends all of a worker's calls down one HTTP/2 connection.
 const MAX_STREAMS: u32 = 1_024;
-const PATIENCE: Patience =
-    Patience { opening: Duration::from_secs(10), idle: Duration::from_secs(120), closing: Duration::from_secs(5) };
+pub(super) const PATIENCE: Patience = Patience {
+    opening: Duration::from_secs(10),
+    idle: Duration::from_secs(120),
+    closing: Duration::from_secs(5),
+    gathering: Duration::from_millis(250),
+};
 /// Accepting fails when the process is out of descriptors, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// How long a silent client keeps its connection.
-struct Patience {
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
     /// For the TLS handshake, and again for the first request's headers.
-    opening: Duration,
+    pub opening: Duration,
     /// Longer than proxies keep an idle connection, so that they close first and lose no request to the race.
-    idle: Duration,
+    pub idle: Duration,
     /// For the last answers, once the connection has been told to close.
-    closing: Duration,
+    pub closing: Duration,
+    /// For the lean loop to see the rest of a request, which hyper then waits for. Many clients send a body apart.
+    pub gathering: Duration,
 }
 
 /// What a port serves.
 pub(crate) trait Handler: Send + Sync + 'static {
     fn handle(&self, request: Request<Incoming>, peer: IpAddr) -> impl Future<Output = Response> + Send;
+
+    /// The routes that the lean loop may serve, if this port has them.
+    fn as_public(&self) -> Option<&Public> {
+        None
+    }
 }
 
 impl Handler for Router {
@@ -66,10 +83,33 @@ pub(super) struct Listener {
 }
 
 /// Each request in progress holds a reference, which is how its connection is known to be busy.
-struct Client<H> {
+pub(super) struct Client<H> {
     handler: Arc<H>,
-    address: IpAddr,
+    pub address: IpAddr,
     was_active: Arc<AtomicBool>,
+}
+
+impl<H> Client<H> {
+    pub fn new(handler: Arc<H>, address: IpAddr) -> Client<H> {
+        Client { handler, address, was_active: Arc::default() }
+    }
+
+    pub fn note_activity(&self) {
+        self.was_active.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Tells a connection to answer the request in progress, if there is one, and close.
+pub(super) struct Finish(oneshot::Receiver<Infallible>);
+
+impl Finish {
+    pub fn is_due(&mut self) -> bool {
+        self.0.try_recv() != Err(oneshot::error::TryRecvError::Empty)
+    }
+
+    pub fn poll_due(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if self.0.is_terminated() { Poll::Ready(()) } else { Pin::new(&mut self.0).poll(context).map(drop) }
+    }
 }
 
 impl Listener {
@@ -90,7 +130,7 @@ impl Listener {
                 }
                 Ok((stream, peer)) => {
                     was_full &= connections.len() > max_connections / 2;
-                    let client = Client { handler: handler.clone(), address: peer.ip(), was_active: Arc::default() };
+                    let client = Client::new(handler.clone(), peer.ip());
                     let tls = tls.as_ref().map(|config| TlsAcceptor::from(config.load_full()));
                     connections.spawn(open(stream, tls, client, closing.clone()));
                 }
@@ -125,41 +165,69 @@ async fn open(
     .await;
 }
 
-async fn converse<H: Handler>(
+/// Watches over a connection, which runs as a task of its own so that no request pays for polling a timer.
+pub(super) async fn converse<H: Handler>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     client: Client<H>,
     mut closing: watch::Receiver<bool>,
     patience: Patience,
 ) {
-    let client = Arc::new(client);
+    let (was_active, client) = (client.was_active.clone(), Arc::new(client));
+    let (references, (finish, finishing)) = (Arc::downgrade(&client), oneshot::channel());
+    // Dropping the set ends the task.
+    let mut connection = JoinSet::new();
+    connection.spawn(serve(stream, client, Finish(finishing), patience.gathering));
+    // One timer for the connection's life, because hyper's own costs a timer for every request.
+    let idle = async {
+        sleep(patience.opening).await;
+        while was_active.swap(false, Ordering::Relaxed) || references.strong_count() > 1 {
+            sleep(patience.idle).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = connection.join_next() => return,
+        _ = closing.changed() => {}
+        () = idle => {}
+    }
+    drop(finish);
+    _ = timeout(patience.closing, connection.join_next()).await;
+}
+
+async fn serve<H: Handler>(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    client: Arc<Client<H>>,
+    mut finish: Finish,
+    gathering: Duration,
+) {
+    let (unread, has_answered) = match client.handler.as_public() {
+        Some(public) => match Lean::new(&mut stream, public, &client, &mut finish).serve(gathering).await {
+            Ok(End::Unusual { unread, has_answered }) => (unread, has_answered),
+            Ok(End::Closed) | Err(_) => return,
+        },
+        None => (Vec::new(), false),
+    };
     let service = service_fn(|request| {
         let client = client.clone();
         async move {
             let response = client.handler.handle(request, client.address).await;
+            client.note_activity();
             // A long download keeps its connection for as long as it moves.
             let was_active = client.was_active.clone();
-            was_active.store(true, Ordering::Relaxed);
             let note_progress = move |_: &_| was_active.store(true, Ordering::Relaxed);
             Ok::<_, Infallible>(response.map(|body| body.inspect_frame(note_progress)))
         }
     });
-    // One timer for the connection's life, because hyper's own costs a timer for every request.
-    let idle = async {
-        sleep(patience.opening).await;
-        while client.was_active.swap(false, Ordering::Relaxed) || Arc::strong_count(&client) > 1 {
-            sleep(patience.idle).await;
-        }
-    };
-    let protocols = protocols();
-    let mut connection = pin!(protocols.serve_connection(TokioIo::new(stream), service));
+    let protocols = if has_answered { protocols().http1_only() } else { protocols() };
+    let stream = TokioIo::new(Rewound { unread: unread.into(), stream });
+    let mut connection = pin!(protocols.serve_connection(stream, service));
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        _ = closing.changed() => {}
-        () = idle => {}
+        () = poll_fn(|context| finish.poll_due(context)) => {}
     }
     connection.as_mut().graceful_shutdown();
-    _ = timeout(patience.closing, connection).await;
+    _ = connection.await;
 }
 
 fn protocols() -> auto::Builder<TokioExecutor> {
@@ -182,11 +250,15 @@ mod tests {
     async fn after_silence(request: &str) -> String {
         let moment = Duration::from_millis(20);
         let router = Router::new().route("/slow", get(async move || sleep(5 * moment).await));
-        let client = Client { handler: Arc::new(router), address: [127, 0, 0, 1].into(), was_active: Arc::default() };
+        let client = Client::new(Arc::new(router), [127, 0, 0, 1].into());
         let ((mut ours, theirs), closing) = (tokio::io::duplex(4_096), watch::Sender::default());
         ours.write_all(request.as_bytes()).await.unwrap();
-        let conversation =
-            converse(theirs, client, closing.subscribe(), Patience { opening: moment, idle: moment, closing: moment });
+        let conversation = converse(
+            theirs,
+            client,
+            closing.subscribe(),
+            Patience { opening: moment, idle: moment, closing: moment, ..PATIENCE },
+        );
         timeout(Duration::from_secs(60), conversation).await.expect("the connection is closed");
         let mut answer = String::new();
         ours.read_to_string(&mut answer).await.unwrap();

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use anyhow::ensure;
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderName, StatusCode};
 use quotamesh_protocol::request::{MAX_LABEL_BYTES, MAX_LABELS};
 use serde::Deserialize;
 
-use super::Problem;
+use super::{Fields, Problem};
 use crate::check::Labels;
 
-static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_FOR: &str = "x-forwarded-for";
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -98,7 +98,7 @@ impl Mapping {
         }
     }
 
-    pub fn labels<'a>(&'a self, headers: &'a HeaderMap, peer: IpAddr) -> Result<Labels<'a>, Problem> {
+    pub fn labels<'a>(&'a self, headers: &'a impl Fields, peer: IpAddr) -> Result<Labels<'a>, Problem> {
         let mut labels = Labels::new();
         for (label, source) in &self.labels {
             let value = match source {
@@ -111,16 +111,16 @@ impl Mapping {
         Ok(labels)
     }
 
-    pub fn amount(&self, headers: &HeaderMap) -> Result<u64, Problem> {
+    pub fn amount(&self, headers: &impl Fields) -> Result<u64, Problem> {
         let Some(Header(name)) = &self.amount_header else { return Ok(self.amount) };
         let Some(text) = single(headers, name)? else { return Ok(self.amount) };
         text.parse().map_err(|_| Problem::bad_request(name, "the amount must be a whole number"))
     }
 
     /// Counts from the right, because a client can write whatever it likes on the left.
-    fn client_address<'a>(&self, headers: &'a HeaderMap, peer: IpAddr) -> Result<Cow<'a, str>, Problem> {
-        let lines = headers.get_all(&FORWARDED_FOR).into_iter().rev();
-        let mut entries = lines.flat_map(|line| line.as_bytes().rsplit(|byte| *byte == b','));
+    fn client_address<'a>(&self, headers: &'a impl Fields, peer: IpAddr) -> Result<Cow<'a, str>, Problem> {
+        let lines = headers.all(FORWARDED_FOR).rev();
+        let mut entries = lines.flat_map(|line| line.rsplit(|byte| *byte == b','));
         let Some(entry) = self.trusted_proxies.checked_sub(1).and_then(|skipped| entries.nth(skipped)) else {
             return Ok(self.network_of(peer).into());
         };
@@ -130,7 +130,7 @@ impl Mapping {
             Ok(IpAddr::V4(_)) => Ok(text.into()),
             parsed => match parsed.or_else(|_| text.parse::<SocketAddr>().map(|address| address.ip())) {
                 Ok(address) => Ok(self.network_of(address).into()),
-                Err(_) => Err(Problem::bad_request(&FORWARDED_FOR, format_args!("{text:?} is not an IP address"))),
+                Err(_) => Err(Problem::bad_request(FORWARDED_FOR, format_args!("{text:?} is not an IP address"))),
             },
         }
     }
@@ -147,14 +147,13 @@ impl Mapping {
 }
 
 /// With two values, the limiter might count one while the upstream believes the other.
-fn single<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a str>, Problem> {
-    let mut values = headers.get_all(name).into_iter();
+fn single<'a>(headers: &'a impl Fields, name: &HeaderName) -> Result<Option<&'a str>, Problem> {
+    let mut values = headers.all(name.as_str());
     let Some(value) = values.next() else { return Ok(None) };
     if values.next().is_some() {
         return Err(Problem::bad_request(name, "this header may be sent only once"));
     }
-    let text =
-        std::str::from_utf8(value.as_bytes()).map_err(|_| Problem::bad_request(name, "this header is not UTF-8"))?;
+    let text = std::str::from_utf8(value).map_err(|_| Problem::bad_request(name, "this header is not UTF-8"))?;
     // nginx drops an empty header where the other proxies pass it on.
     Ok(Some(text).filter(|text| !text.is_empty()))
 }
@@ -208,7 +207,7 @@ mod tests {
     /// The amount and labels that `[auth.api]`, holding `table`, reads from a request.
     fn read(table: &str, headers: &[(&'static str, &str)]) -> Result<String, Problem> {
         let mappings = Mappings::parse(&format!("[auth.api]\n{table}")).unwrap();
-        let headers =
+        let headers: http::HeaderMap =
             headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
         let labels = mappings.get("api").labels(&headers, [192, 0, 2, 1].into())?;
         let labels: String = labels.iter().map(|(name, value)| format!(" {name}={value}")).collect();

@@ -126,6 +126,11 @@ impl Ports {
 }
 
 impl Running {
+    pub(super) fn public(&self) -> Public {
+        let (access, mappings) = (self.routes.access.clone(), self.routes.ports.mappings.clone());
+        Public { node: self.node.clone(), access, mappings, router: self.routes.public.clone() }
+    }
+
     /// Opens the node's HTTP, gRPC and admin ports.
     pub async fn listen(&self) -> anyhow::Result<Addresses> {
         let (node, routes, config) = (&self.node, &self.routes, self.node.config());
@@ -143,9 +148,8 @@ impl Running {
             grpc: grpc.socket.local_addr()?,
             admin: admin.socket.local_addr()?,
         };
-        let (access, mappings) = (routes.access.clone(), routes.ports.mappings.clone());
-        node.spawn(grpc.serve(Grpc::new(node, access.clone())?));
-        node.spawn(http.serve(Public { node: node.clone(), access, mappings, router: routes.public.clone() }));
+        node.spawn(grpc.serve(Grpc::new(node, routes.access.clone())?));
+        node.spawn(http.serve(self.public()));
         node.spawn(admin.serve(routes.admin.clone()));
         tracing::info!(http = %addresses.http, grpc = %addresses.grpc, admin = %addresses.admin, "listening");
         Ok(addresses)

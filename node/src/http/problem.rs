@@ -4,11 +4,12 @@ use std::fmt::{self, Display};
 
 use axum::Router;
 use axum::response::{IntoResponse, Response};
-use http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
-use http::{HeaderValue, Method, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use quotamesh_protocol::request::Invalid;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+use super::Draft;
 
 pub const PROBLEM_MEDIA_TYPE: &str = "application/problem+json";
 /// A detail may quote the request, and an error should not be as large as its cause.
@@ -56,8 +57,17 @@ impl Problem {
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
-    pub(super) fn wrong_method(method: &Method) -> Problem {
+    pub(super) fn wrong_method(method: &str) -> Problem {
         Problem::new(StatusCode::METHOD_NOT_ALLOWED, format_args!("this path takes no {method}; see the Allow header"))
+    }
+
+    pub(super) fn write(&self, draft: &mut Draft) {
+        draft.status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_REQUEST);
+        draft.header("content-type", PROBLEM_MEDIA_TYPE);
+        if draft.status == StatusCode::UNAUTHORIZED {
+            draft.header("www-authenticate", "Bearer");
+        }
+        draft.json(self);
     }
 
     /// A 400 for input that serde rejected at `path`.
@@ -82,7 +92,7 @@ pub(crate) fn with_problem_fallbacks(router: Router) -> Router {
         .fallback(async |uri: Uri| {
             Problem::not_found(format_args!("this port has no {}; /openapi.json lists its routes", uri.path()))
         })
-        .method_not_allowed_fallback(async |method: Method| Problem::wrong_method(&method))
+        .method_not_allowed_fallback(async |method: Method| Problem::wrong_method(method.as_str()))
 }
 
 fn shortened(text: impl Display) -> String {
@@ -119,12 +129,8 @@ impl From<Invalid> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_REQUEST);
-        let mut response = (status, axum::Json(self)).into_response();
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(PROBLEM_MEDIA_TYPE));
-        if status == StatusCode::UNAUTHORIZED {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
+        let mut draft = Draft::default();
+        self.write(&mut draft);
+        draft.into_response(HeaderMap::new())
     }
 }

@@ -48,12 +48,20 @@ pub struct CheckBody<'a> {
 pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// A JSON object of at most `MAX` distinct names, in the order given.
+///
+/// They are on the heap, because copying a larger body from one step of parsing to the next costs more.
 #[derive(Debug)]
-pub struct Pairs<'a, V, const MAX: usize>(SmallVec<[(Text<'a>, V); 3]>);
+pub struct Pairs<'a, V, const MAX: usize>(Vec<(Text<'a>, V)>);
 
 impl CheckBody<'_> {
     /// Lends the request that this body describes to `then`.
     pub fn with_request<T>(&self, then: impl FnOnce(&Request<'_>) -> T) -> Result<T, Invalid> {
+        self.lend(|request| request.map(then))
+    }
+
+    /// The same, without moving a large outcome into a `Result` and out again.
+    #[inline]
+    pub(super) fn lend<T>(&self, then: impl FnOnce(Result<&Request<'_>, Invalid>) -> T) -> T {
         let labels: SmallVec<[(&str, &str); 8]> = self.labels.iter().map(|(name, value)| (&**name, &**value)).collect();
         let charge = |resource, amount| Charge { resource, labels: &labels, amount };
         let (one, several): ([Charge; 1], Vec<Charge>);
@@ -62,17 +70,17 @@ impl CheckBody<'_> {
                 one = [charge(resource, self.amount.unwrap_or(1))];
                 &one[..]
             }
-            (None, None) => return Err(invalid("resource", "name the resource to charge, or give `amounts`")),
+            (None, None) => return then(Err(invalid("resource", "name the resource to charge, or give `amounts`"))),
             (None, Some(amounts)) if self.amount.is_none() => {
                 several = amounts.iter().map(|(resource, amount)| charge(resource, *amount)).collect();
                 &several[..]
             }
-            (_, Some(_)) => return Err(invalid("amounts", "give either `amounts`, or `resource` and `amount`")),
+            (_, Some(_)) => return then(Err(invalid("amounts", "give either `amounts`, or `resource` and `amount`"))),
         };
         if charges.is_empty() {
-            return Err(invalid("amounts", "name at least one resource"));
+            return then(Err(invalid("amounts", "name at least one resource")));
         }
-        Ok(then(&Request {
+        then(Ok(&Request {
             charges,
             max_wait: self.max_wait_ms.map(Span::from_millis),
             request_id: self.request_id.as_deref(),
@@ -102,7 +110,7 @@ impl<'a, V, const MAX: usize> Deref for Pairs<'a, V, MAX> {
 
 impl<V, const MAX: usize> Default for Pairs<'_, V, MAX> {
     fn default() -> Self {
-        Pairs(SmallVec::new())
+        Pairs(Vec::new())
     }
 }
 

@@ -1,14 +1,12 @@
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::{Client, RequestBuilder};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::checks::MAX_BATCH;
-use super::fixture::Fixture;
+use super::fixture::{Fixture, TOKEN, require_token};
 use super::*;
 
 const LIMITS: &str = r#"
@@ -111,20 +109,14 @@ async fn the_fast_routes_keep_out_other_sites_and_callers_without_a_token() {
     assert_eq!(send(from(&node.url(""))).await.0, 200);
     node.stop().await;
 
-    let token = "0123456789abcdef0123456789abcdef";
-    let node = Fixture::start_with(LIMITS, |config, folder| {
-        let file = config.tokens_file.insert(folder.join("tokens.toml"));
-        let digest = hex::encode(Sha256::digest(token));
-        std::fs::write(file, format!("[[token]]\nname = 'edge'\nsha256 = '{digest}'\nroles = ['check']")).unwrap();
-    })
-    .await;
+    let node = Fixture::start_with(LIMITS, require_token).await;
     for request in [
         Client::new().post(node.url("/v1/check")).json(&api("a")),
         Client::new().post(node.url("/v1/check/batch")).json(&json!({"checks": []})),
         Client::new().get(node.url("/v1/auth/tokens")),
     ] {
         assert_eq!(send(request.try_clone().unwrap()).await.0, 401);
-        assert_eq!(send(request.bearer_auth(token)).await.0, 200);
+        assert_eq!(send(request.bearer_auth(TOKEN)).await.0, 200);
     }
     node.stop().await;
 }
@@ -149,19 +141,8 @@ async fn forward_authentication_follows_the_mapping_file_as_it_changes() {
 
 #[tokio::test]
 async fn only_the_chosen_ports_speak_tls() {
-    let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let pem = |label: &str, der: &[u8]| {
-        format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", BASE64_STANDARD.encode(der))
-    };
-    let node = Fixture::start_with(LIMITS, |config, folder| {
-        let (certificate, key) =
-            (pem("CERTIFICATE", issued.cert.der()), pem("PRIVATE KEY", &issued.signing_key.serialize_der()));
-        std::fs::write(config.listen.tls_cert.insert(folder.join("cert.pem")), certificate).unwrap();
-        std::fs::write(config.listen.tls_key.insert(folder.join("key.pem")), key).unwrap();
-        config.listen.tls_ports = vec![TlsPort::Http];
-    })
-    .await;
-    let trusted = reqwest::Certificate::from_der(issued.cert.der()).unwrap();
+    let (node, certificate) = Fixture::start_with_tls(LIMITS, TlsPort::Http).await;
+    let trusted = reqwest::Certificate::from_der(&certificate).unwrap();
     let client = Client::builder().tls_certs_only([trusted]).build().unwrap();
     assert_eq!(send(client.post(format!("https://{}/v1/check", node.addresses.http)).json(&api("a"))).await.0, 200);
     assert!(client.post(node.url("/v1/check")).json(&api("a")).send().await.is_err());

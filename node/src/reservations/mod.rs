@@ -11,8 +11,11 @@ use quotamesh_protocol::reservation::{Action, Done, Failed, Reservation, Reserva
 use tokio::sync::oneshot;
 use utoipa::OpenApi;
 
+pub(crate) use self::routes::reserve;
 use crate::Node;
-use crate::http::Problem;
+use crate::http::{Post, Problem};
+
+pub(crate) const PATH: &str = "/v1/reservations";
 
 #[derive(OpenApi)]
 #[openapi(paths(
@@ -33,7 +36,7 @@ pub(crate) struct AdminApi;
 /// The public routes, and the admin port's.
 pub(crate) fn routes(node: &Node) -> (Router, Router) {
     let public = Router::new()
-        .route("/v1/reservations", post(routes::reserve).get(routes::list))
+        .route(PATH, Post::Reserve.routed().get(routes::list))
         .route("/v1/reservations/{id}", get(routes::read))
         .route("/v1/reservations/{id}/commit", post(routes::commit))
         .route("/v1/reservations/{id}/cancel", post(routes::cancel))

@@ -3,21 +3,17 @@
 use std::collections::HashMap;
 
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use http::StatusCode;
-use http::header::LOCATION;
 use quotamesh_protocol::Span;
 use quotamesh_protocol::request::{MAX_CHARGES, Request};
 use quotamesh_protocol::reservation::{self, Action, Amounts, DEFAULT_TTL, Search};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::outcome_of;
-use super::view::{Reserved, View};
+use super::view::{Reserved, View, write_reserved};
+use super::{PATH, outcome_of};
 use crate::Node;
 use crate::http::{
-    Answer, CheckBody, Json, MAX_BODY_BYTES, Pairs, Path, Problem, Query, add_rate_headers, parse_json, read_body,
-    respond,
+    Answer, CheckBody, Draft, Json, MAX_BODY_BYTES, Pairs, Path, Problem, Query, parse_json, read_body, write_decision,
 };
 use crate::inspect::mesh::name_of;
 use crate::meter::parse_where;
@@ -134,21 +130,19 @@ async fn act(node: &Node, id: &str, action: Action) -> Outcome {
 }
 
 /// Hold units until they are committed, cancelled or expire
-#[utoipa::path(post, path = "/v1/reservations", request_body = ReserveBody, responses(
+#[utoipa::path(post, path = PATH, request_body = ReserveBody, responses(
     (status = 201, description = "Reserved, and on disk", body = Reserved),
     (status = 429, description = "Refused", body = Answer),
 ))]
-pub(super) async fn reserve(State(node): State<Node>, body: axum::body::Body) -> Result<Response, Problem> {
-    let bytes = read_body(body, MAX_BODY_BYTES).await?;
-    let body: CheckBody = parse_json(&bytes)?;
+pub(crate) async fn reserve(node: &Node, body: &[u8], draft: &mut Draft) -> Result<(), Problem> {
+    let body: CheckBody = parse_json(body)?;
     let reserve_for = Some(body.ttl_ms.map_or(DEFAULT_TTL, Span::from_millis));
     let decision = body.with_request(|request| node.check(&Request { reserve_for, ..*request }))?.await?;
-    let Some(reservation) = &decision.reservation else { return Ok(respond(&decision)) };
-    let location = [(LOCATION, format!("/v1/reservations/{}", reservation.id))];
-    let reserved = Json(Reserved::new(reservation, Answer::from(&decision)));
-    let mut response = (StatusCode::CREATED, location, reserved).into_response();
-    add_rate_headers(&decision, response.headers_mut());
-    Ok(response)
+    match &decision.reservation {
+        Some(reservation) => write_reserved(reservation, &decision, draft),
+        None => write_decision(&decision, draft),
+    }
+    Ok(())
 }
 
 /// List the whole mesh's reservations

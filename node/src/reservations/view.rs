@@ -2,23 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use http::StatusCode;
+use quotamesh_protocol::request::Decision;
 use quotamesh_protocol::reservation::{Line, Reservation, State};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::Answer;
+use super::PATH;
+use crate::http::headers::write_rate_headers;
+use crate::http::{Answer, Draft, end_answer};
 use crate::meter::timestamp;
 
 /// An admitted reservation.
+// It only describes what `write_reserved` writes.
 #[derive(Serialize, ToSchema)]
-pub(super) struct Reserved<'a> {
+pub(super) struct Reserved {
     id: String,
     /// `open`, unless this repeats a request whose reservation has moved on.
     state: &'static str,
     #[schema(format = DateTime)]
     expires_at: String,
     #[serde(flatten)]
-    answer: Answer<'a>,
+    answer: Answer,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -45,11 +50,18 @@ pub(super) struct View {
     expires_at: Option<String>,
 }
 
-impl<'a> Reserved<'a> {
-    pub fn new(reservation: &Reservation, answer: Answer<'a>) -> Reserved<'a> {
-        let (id, expires_at) = (reservation.id.to_string(), timestamp(reservation.expires_ms).to_string());
-        Reserved { id, state: reservation.state.as_str(), expires_at, answer }
+/// 201, with a [`Reserved`].
+pub(super) fn write_reserved(reservation: &Reservation, decision: &Decision, draft: &mut Draft) {
+    let id = reservation.id.to_string();
+    draft.start_json(StatusCode::CREATED);
+    draft.header_with("location", |value| [PATH, "/", &id].iter().for_each(|part| value.extend(part.as_bytes())));
+    write_rate_headers(decision, draft);
+    for text in [r#"{"id":""#, &id, r#"","state":""#, reservation.state.as_str(), r#"","expires_at":"#] {
+        draft.text(text);
     }
+    draft.json(&timestamp(reservation.expires_ms));
+    draft.text(",");
+    end_answer(decision, draft);
 }
 
 impl From<Reservation> for View {

@@ -35,7 +35,7 @@ pub async fn ours(cores: Cores, count: u64) -> anyhow::Result<[Figures; 2]> {
     let ours = |key: &String| {
         let charges = [Charge { resource: "api", labels: &[("tenant", key)], amount: 1 }];
         match node.check(&Request { charges: &charges, ..Request::default() }) {
-            Verdict::Ready(outcome) => outcome.into_inner().is_ok_and(|decision| decision.is_allowed()),
+            Verdict::Ready(outcome) => matches!(outcome, Some(Ok(ref decision)) if decision.is_allowed()),
             Verdict::Waiting(_) => false,
         }
     };
