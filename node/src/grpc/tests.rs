@@ -1,6 +1,11 @@
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
 use quotamesh_protocol::Span;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 use tonic::transport::Channel;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -14,7 +19,8 @@ use super::messages::envoy::service::ratelimit::v3::rate_limit_response::Code::{
 use super::messages::envoy::service::ratelimit::v3::rate_limit_response::{Code, rate_limit::Unit};
 use super::messages::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
 use super::{SERVICE, SHOULD_RATE_LIMIT, rate_limit, wire};
-use crate::http::fixture::Fixture;
+use crate::http::TlsPort;
+use crate::http::fixture::{Fixture, READER_TOKEN, TOKEN, require_token};
 
 const LIMITS: &str = r#"limit = [
     { name = "parent", resource = "edge", per = ["org"], rate = "10/day" },
@@ -41,9 +47,18 @@ async fn connect(node: &Fixture) -> Channel {
 }
 
 async fn call(node: &Fixture, request: RateLimitRequest) -> Result<RateLimitResponse, tonic::Code> {
+    call_over(connect(node).await, &[], request).await
+}
+
+async fn call_over(
+    channel: Channel,
+    headers: &[(&str, &str)],
+    request: RateLimitRequest,
+) -> Result<RateLimitResponse, tonic::Code> {
     let body = tonic::body::Body::new(http_body_util::Full::new(wire::encode(&request)));
-    let response =
-        connect(node).await.oneshot(http::Request::post(SHOULD_RATE_LIMIT).body(body).unwrap()).await.unwrap();
+    let head =
+        headers.iter().fold(http::Request::post(SHOULD_RATE_LIMIT), |head, &(name, value)| head.header(name, value));
+    let response = channel.oneshot(head.body(body).unwrap()).await.map_err(|_| tonic::Code::Unavailable)?;
     if let Some(status) = tonic::Status::from_header_map(response.headers()) {
         return Err(status.code());
     }
@@ -144,6 +159,52 @@ async fn only_a_mistake_in_envoys_own_configuration_is_an_error() {
     }
     assert_eq!(ask(&node, 0, &[costing(u64::MAX, "org=o")]).await.0, OverLimit);
     assert_eq!(ask(&node, 0, &vec![descriptor("z=1"); 65]).await.0, OverLimit);
+    node.stop().await;
+}
+
+fn one_hit() -> RateLimitRequest {
+    RateLimitRequest { domain: "edge".into(), descriptors: vec![descriptor("org=o")], hits_addend: 0 }
+}
+
+#[tokio::test]
+async fn a_call_needs_a_token_that_may_check_and_health_needs_none() {
+    let node = Fixture::start_with(LIMITS, require_token).await;
+    let remaining = async |headers: &[(&str, &str)]| {
+        call_over(connect(&node).await, headers, one_hit()).await.map(|answer| answer.statuses[0].limit_remaining)
+    };
+    assert_eq!(remaining(&[]).await, Err(tonic::Code::Unauthenticated));
+    assert_eq!(remaining(&[("authorization", "Bearer unknown")]).await, Err(tonic::Code::Unauthenticated));
+    assert_eq!(remaining(&[("quotamesh-token", READER_TOKEN)]).await, Err(tonic::Code::PermissionDenied));
+    assert_eq!(remaining(&[("authorization", &format!("Bearer {TOKEN}"))]).await, Ok(9), "nothing was charged before");
+    assert_eq!(remaining(&[("quotamesh-token", TOKEN)]).await, Ok(8));
+    HealthClient::new(connect(&node).await).check(HealthCheckRequest::default()).await.unwrap();
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn with_tls_the_port_offers_http2_and_answers_nothing_in_the_clear() {
+    let (node, certificate) = Fixture::start_with_tls(LIMITS, TlsPort::Grpc).await;
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(certificate).unwrap();
+    let mut config = rustls::ClientConfig::builder_with_provider(Arc::new(crate::crypto::provider()))
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    let (address, connector) = (node.addresses.grpc, TlsConnector::from(Arc::new(config)));
+    let open = tower::service_fn(move |_| {
+        let connector = connector.clone();
+        async move {
+            let stream = connector.connect(address.ip().into(), TcpStream::connect(address).await?).await?;
+            assert_eq!(stream.get_ref().1.alpn_protocol(), Some(&b"h2"[..]));
+            Ok::<_, std::io::Error>(TokioIo::new(stream))
+        }
+    });
+    let endpoint = Channel::from_shared(format!("http://{address}")).unwrap();
+    assert_eq!(call_over(endpoint.connect_lazy(), &[], one_hit()).await, Err(tonic::Code::Unavailable));
+    let answer = call_over(endpoint.connect_with_connector(open).await.unwrap(), &[], one_hit()).await.unwrap();
+    assert_eq!((answer.overall_code(), answer.statuses[0].limit_remaining), (Allowed, 9));
     node.stop().await;
 }
 
