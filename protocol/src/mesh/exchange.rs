@@ -48,7 +48,8 @@ impl Mesh {
             changes.needs_pulse = true;
         }
         // Short messages overtake long ones, whose reports are still the latest of their keys.
-        let is_recent = peer.latest_sent - exchange.sent < peer.patience();
+        let lateness = peer.latest_sent - exchange.sent;
+        let is_recent = lateness < peer.patience();
         self.note_changes(now.time, from, changes);
         if is_new_run {
             self.store_record();
@@ -57,7 +58,8 @@ impl Mesh {
             let (loans, ledger) = (exchange.loans.acknowledged, exchange.ledger.acknowledged);
             self.handle_lanes(now, from, exchange.loans, exchange.ledger);
             if is_recent {
-                let source = Source { peer: from, number: exchange.number, loans, ledger };
+                let heard = Time(now.time.0.saturating_sub(lateness.0));
+                let source = Source { peer: from, number: exchange.number, heard, loans, ledger };
                 exchange.reports.into_iter().for_each(|report| self.handle_report(now, source, report));
             }
         }

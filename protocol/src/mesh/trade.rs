@@ -33,6 +33,8 @@ const EVERYTHING: Gift = Gift { rate: WHOLE, capacity: WHOLE, tokens: Tokens::fr
 pub(super) struct Source {
     pub peer: NodeId,
     pub number: u64,
+    /// When it would have come, had no later exchange overtaken it.
+    pub heard: Time,
     pub loans: u64,
     pub ledger: u64,
 }
@@ -86,7 +88,7 @@ impl Mesh {
         }
         let mut on_the_way = earlier.map(|view| view.on_the_way).unwrap_or_default();
         on_the_way.retain(|(number, _)| *number >= acknowledged);
-        dealing.views.push(View { peer: from, standing, restored, order, heard: now.time, on_the_way });
+        dealing.views.push(View { peer: from, standing, restored, order, heard: source.heard, on_the_way });
     }
 
     pub(super) fn trade(&mut self, now: Now) {
