@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use quotamesh_protocol::catalog::LimitsFile;
 use quotamesh_protocol::charter::Entry;
 use quotamesh_protocol::limiter::{Counts, Limiter};
+use quotamesh_protocol::meter::Counter;
 use quotamesh_protocol::request::{Charge, Decision, Invalid, Refusal, Request};
 use quotamesh_protocol::reservation::{Action, Adjusted, Adjustment, Amounts, Change, Done, Failed};
 use quotamesh_protocol::reservation::{Reservation, ReservationId, Search, State};
@@ -340,6 +341,19 @@ fn a_quota_that_is_used_up_goes_on_refusing_without_a_wait() {
         let decision = story.check(0, 1);
         assert_eq!((decision.refusal, decision.waited), (Some(Refusal::OverLimit), false));
     }
+}
+
+#[test]
+fn a_node_that_has_closed_its_books_logs_no_refund_that_it_cannot_make() {
+    let mut story = Story::new(1, "budget = '90/month'");
+    let (world, mut is_logged) = (&mut story.0.world, false);
+    let active = world.log.charter().limit("it").unwrap();
+    let counters = [Counter::new(active, &Key::of(["acme"]), None)];
+    let limiter = world.hosts[0].mesh().unwrap().limiter().clone();
+    world.stop(0);
+    story.pass(1_000);
+    assert!(!limiter.amend(story.0.world.now(0), &counters, -1, &mut |_| is_logged = true));
+    assert!(!is_logged);
 }
 
 #[test]

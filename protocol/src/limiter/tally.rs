@@ -215,17 +215,15 @@ impl Limiter {
     }
 
     /// Adds `delta` to what is used of each counter that is still kept, and calls `also` in the same append.
-    pub fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) {
+    /// False, with neither done, if the node is stopping.
+    pub fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) -> bool {
         let account = |counter: &Counter| Account::new(counter.limit, &counter.key, counter.window);
         let accounts: Vec<Account> = counters.iter().map(account).collect();
-        let amended = self.change_counters(now.time, &accounts, |counters, writes| {
+        self.change_counters(now.time, &accounts, |counters, writes| {
             counters.each(|_, slot, _| slot.settle(delta));
             also(writes);
-        });
-        if amended.is_none() {
-            // Reconciliation finds what a stopping node could not amend.
-            self.journal.append(also);
-        }
+        })
+        .is_some()
     }
 
     /// What this node's own events add up to for a counter; `None` if it is not kept.

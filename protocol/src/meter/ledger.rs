@@ -10,8 +10,8 @@ impl Ledger for Limiter {
         Limiter::recorder(self)
     }
 
-    fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) {
-        Limiter::amend(self, now, counters, delta, also);
+    fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) -> bool {
+        Limiter::amend(self, now, counters, delta, also)
     }
 
     fn spent(&self, _: Now, limit: LimitId, key: &Key, window: Option<i64>) -> Option<i64> {

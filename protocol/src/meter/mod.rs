@@ -80,7 +80,8 @@ pub trait Ledger {
     fn recorder(&self) -> &Recorder;
 
     /// Adds `delta` to what is used of each counter that is still kept, and calls `also` in the same append.
-    fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>));
+    /// False, with neither done, if the node is stopping. A refund is then still owed in its next run.
+    fn amend(&self, now: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) -> bool;
 
     /// What is used here, without open reservations; `None` if that window is not kept.
     fn spent(&self, now: Now, limit: LimitId, key: &Key, window: Option<i64>) -> Option<i64>;

@@ -27,6 +27,7 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 1_438, "freed stock was not reported, so the last unit was refused"),
         ("metering", 5_172, "after a reboot, an answer to an old round passed for an answer to a new one"),
         ("metering", 11_282, "an event lost its id before its duplicate came from a retired member's log"),
+        ("metering", 13_791, "a stopping node logged a refund that it could not make"),
         ("metering", 11_999, "the tally took an heir's repeat of an answer for a second copy of the event"),
     ];
     for (workload, seed, bug) in found {

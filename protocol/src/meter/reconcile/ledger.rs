@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use super::{Findings, Store};
 use crate::LimitId;
+use crate::charter::ActiveLimit;
 use crate::limit::{Kind, Quantity, Window};
 use crate::meter::index::{CounterId, Fields, Section};
 use crate::meter::table::Bytes;
@@ -92,7 +93,6 @@ impl LedgerCheck {
     }
 }
 
-/// The adjustment, its event and its audit record are one write.
 fn settle(
     view: &View<'_>,
     ledger: &dyn Ledger,
@@ -102,10 +102,21 @@ fn settle(
     found: i64,
 ) {
     let Some(active) = view.charter.limits.get(&counter.limit).filter(|active| !active.removed) else { return };
-    let delta = i64::try_from(expected.saturating_sub(found.into())).ok();
     let what = format!("{} [{}] at {}", active.limit.name, counter.key, view.name_of(view.config.id));
-    let is_fixing = findings.note(Store::Ledger, what, (expected, found.into()), delta.map(|_| "adjusted"));
-    let Some(amount) = delta.filter(|_| is_fixing) else { return };
+    let is_adjusted = findings.request.fix && adjust(view, ledger, findings, (active, counter), expected, found);
+    findings.note(Store::Ledger, what, (expected, found.into()), is_adjusted.then_some("adjusted"));
+}
+
+/// The adjustment, its event and its audit record are one write. It says whether that was made.
+fn adjust(
+    view: &View<'_>,
+    ledger: &dyn Ledger,
+    findings: &Findings,
+    (active, counter): (&ActiveLimit, &CounterId),
+    expected: i128,
+    found: i64,
+) -> bool {
+    let Ok(amount) = i64::try_from(expected.saturating_sub(found.into())) else { return false };
     let window = counter.window.map(|number| match active.quantity_for(&counter.key) {
         Quantity::Budget { calendar, .. } if calendar.window_at(view.now.wall_ms).number == number => {
             calendar.window_at(view.now.wall_ms)
@@ -124,5 +135,5 @@ fn settle(
     ledger.amend(view.now, &event.counters, amount, &mut |writes| {
         ledger.recorder().record(writes, event.clone());
         ledger.recorder().audit(writes, audit.clone());
-    });
+    })
 }

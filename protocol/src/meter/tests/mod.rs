@@ -63,9 +63,10 @@ impl Ledger for Books {
         &self.recorder
     }
 
-    fn amend(&self, _: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) {
+    fn amend(&self, _: Now, counters: &[Counter], delta: i64, also: &mut dyn FnMut(&mut Writes<'_>)) -> bool {
         counters.iter().for_each(|counter| *self.spent.lock().entry(counter.id()).or_default() += delta);
         self.journal.append(also);
+        true
     }
 
     fn spent(&self, _: Now, limit: LimitId, key: &Key, window: Option<i64>) -> Option<i64> {
