@@ -45,8 +45,10 @@ fn wall_at(reading: u64) -> i64 {
         static LEAD: Cell<(i64, u64)> = const { Cell::new((0, 0)) };
     }
     if reading >= LEAD.get().1 {
-        // In this order, a pause between the two cannot put the result ahead.
-        LEAD.set((microseconds(ClockId::Realtime) - since_boot() as i64, reading + WALL_CLOCK_TRUSTED_MICROS));
+        // In this order, a pause between the two cannot put later results ahead.
+        let wall = microseconds(ClockId::Realtime);
+        LEAD.set((wall - since_boot() as i64, reading + WALL_CLOCK_TRUSTED_MICROS));
+        return wall;
     }
     reading as i64 + LEAD.get().0
 }

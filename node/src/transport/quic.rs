@@ -79,8 +79,8 @@ fn transport() -> TransportConfig {
         .datagram_send_buffer_size(STRANGER_WINDOW as usize)
         // Streams are bounded one by one. A shared window would let large ones block small ones.
         .send_window(u64::MAX)
-        // Half a message is of no use, so they go one after another.
-        .send_fairness(false)
+        // Without it quinn finishes a stream that it has begun, whatever the priorities.
+        .send_fairness(true)
         .initial_rtt(Duration::from_millis(100))
         .congestion_controller_factory(Arc::new(Floored::default()));
     transport

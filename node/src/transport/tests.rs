@@ -72,6 +72,28 @@ async fn a_third_node_passes_on_calls_of_any_allowed_size() {
 }
 
 #[tokio::test]
+async fn a_short_call_overtakes_a_long_one_that_has_begun() {
+    const LONG: usize = 4 << 20;
+    let (far, relay) = (end(1, OLD, 1, &[]), crate::demo::Relay::new(1));
+    let near = end(2, OLD, 1, &[]);
+    let [_, public] = [&near, &far].map(|end| relay.attach(end.address).unwrap().to_string());
+    relay.set_round_trip(0, 1, Duration::from_millis(40));
+    near.peers.connect(&[public], &near.address.to_string());
+    until(async || near.reaches(&far).await).await;
+    let link = near.peers.link_toward(far.peers.id, false).unwrap();
+    let sent = || link.connection.stats().udp_tx.bytes as usize;
+    far.peers.serve(Service::Inspect, |_, _| async { Some(Vec::new()) });
+    let short = async {
+        until(async || sent() > LONG / 32).await;
+        assert!(near.reaches(&far).await && sent() < LONG);
+    };
+    tokio::select! {
+        _ = near.peers.call(far.peers.id, Service::Inspect, vec![1; LONG]) => panic!("the long call ended first"),
+        () = short => {}
+    }
+}
+
+#[tokio::test]
 async fn the_wrong_secret_another_mesh_and_a_twin_are_each_told_why_they_are_refused() {
     let node = end(1, OLD, 1, &[]);
     assert!(end(2, NEW, 1, &[]).refusal_from(&node).await.contains("share no secret"));

@@ -164,7 +164,7 @@ impl Mesh {
                 };
 
                 self.exchanges += 1;
-                let exchange = Exchange {
+                let mut exchange = Exchange {
                     incarnation: self.record.incarnation,
                     started_at: self.started_at,
                     durable: self.journal.durable(),
@@ -179,14 +179,15 @@ impl Mesh {
                     ledger: poll(&mut peer.ledger),
                     reports: if has_room { peer.reports.take_batch() } else { Vec::new() },
                 };
-                peer.room = peer.room.map(|room| room.saturating_sub(exchange.weight()));
+                peer.take_room_for(&exchange);
                 if exchange.pulse.is_some() || exchange.reports.iter().any(|report| report.wants_reply) {
                     peer.expected_since.get_or_insert(now);
                 }
-                self.outputs.push_back((
-                    self.barrier,
-                    Output::Send { to: peer.id, message: Message::Exchange(Box::new(exchange)) },
-                ));
+                let bulk = exchange.split_off_bulk();
+                self.exchanges += u64::from(bulk.is_some());
+                for message in [exchange].into_iter().chain(bulk).map(Box::new).map(Message::Exchange) {
+                    self.outputs.push_back((self.barrier, Output::Send { to: peer.id, message }));
+                }
             }
             peer.retry_at = has_news(peer).then_some(now + FULL_LINK_RETRY);
             watch(peer);

@@ -1,5 +1,7 @@
 //! What meshes say to each other. Any message may be lost, repeated or overtaken.
 
+use std::mem::take;
+
 use serde::{Deserialize, Serialize};
 
 pub use super::calls::Call;
@@ -218,7 +220,19 @@ impl Cargo {
     }
 }
 
+/// A heavier exchange may be sent as bulk, behind others.
+const MAX_HEARTBEAT_WEIGHT: usize = 16 << 10;
+
 impl Exchange {
+    /// Takes the transfers and reports, as the next exchange, if they would hold up a heartbeat.
+    pub(super) fn split_off_bulk(&mut self) -> Option<Exchange> {
+        if (self.pulse.is_none() && self.answer.is_none()) || self.weight() <= MAX_HEARTBEAT_WEIGHT {
+            return None;
+        }
+        let (loans, ledger, reports) = (take(&mut self.loans), take(&mut self.ledger), take(&mut self.reports));
+        Some(Exchange { number: self.number + 1, pulse: None, answer: None, loans, ledger, reports, ..*self })
+    }
+
     pub(super) fn weight(&self) -> usize {
         let transfers = self.loans.transfers.iter().chain(&self.ledger.transfers);
         let reports = self.reports.iter().map(|report| weight_of(&report.account.key));

@@ -273,6 +273,14 @@ impl Mesh {
     /// until this is called there is always some.
     pub fn measure_links(&mut self, room: impl Fn(NodeId) -> usize) {
         self.peers.values_mut().for_each(|peer| peer.room = Some(room(peer.id)));
+        // The link has yet to see what waits for a sync.
+        for (_, output) in &self.outputs {
+            if let Output::Send { to, message: Message::Exchange(exchange) } = output
+                && let Some(peer) = self.peers.get_mut(to)
+            {
+                peer.take_room_for(exchange);
+            }
+        }
     }
 
     pub fn poll(&mut self, now: Now) -> Vec<Output> {

@@ -73,6 +73,10 @@ impl Peer {
             && self.expected_since.is_none_or(|since| now - since < self.patience() + Span::from_millis(300))
     }
 
+    pub fn take_room_for(&mut self, exchange: &Exchange) {
+        self.room = self.room.map(|room| room.saturating_sub(exchange.weight()));
+    }
+
     pub fn ends(&mut self) -> impl Iterator<Item = &mut End> {
         self.borrowing.iter_mut().chain(&mut self.lending)
     }

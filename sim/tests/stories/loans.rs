@@ -3,8 +3,8 @@
 use quotamesh_protocol::Span;
 use quotamesh_protocol::mesh::Message;
 use quotamesh_protocol::units::WHOLE;
-use quotamesh_sim::world::Pause;
 use quotamesh_sim::world::clock::SLOWEST;
+use quotamesh_sim::world::{Ask, Pause};
 
 use crate::story::{KEEP, STOP, Story, THIRD};
 
@@ -154,6 +154,26 @@ fn tokens_go_when_their_capacity_does() {
     story.pause(1, Pause::MeshThread);
     story.wait_until(|story| story.holding(1).capacity == THIRD);
     assert_eq!(story.empty(1), 20);
+}
+
+#[test]
+fn a_heartbeat_does_not_travel_with_the_reports_of_many_keys() {
+    let mut story = Story::of(KEEP);
+    story.network.is_congested = true;
+    let tape = story.record();
+    for key in 0..1_000 {
+        story.check(0, Ask::new("api", &key.to_string(), 15));
+    }
+    story.wait(5.0);
+    let loads = |(.., message): &(usize, usize, Message)| match message {
+        Message::Exchange(exchange) => {
+            Some((exchange.pulse.is_some() || exchange.answer.is_some(), exchange.reports.len()))
+        }
+        _ => None,
+    };
+    let loads: Vec<_> = tape.borrow().iter().filter_map(loads).collect();
+    assert!(loads.iter().any(|(_, reports)| *reports > 500));
+    assert!(loads.iter().all(|(is_heartbeat, reports)| !is_heartbeat || *reports < 500));
 }
 
 #[test]
