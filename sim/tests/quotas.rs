@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use quotamesh_protocol::catalog::LimitsFile;
 use quotamesh_protocol::charter::Entry;
 use quotamesh_protocol::limiter::{Counts, Limiter};
+use quotamesh_protocol::mesh::Message;
 use quotamesh_protocol::meter::Counter;
 use quotamesh_protocol::request::{Charge, Decision, Invalid, Refusal, Request};
 use quotamesh_protocol::reservation::{Action, Adjusted, Adjustment, Amounts, Change, Done, Failed};
@@ -284,6 +285,41 @@ fn adjustments_reach_usage_at_every_node_and_count_once() {
     assert_eq!((story.adjust(0, "all", Change::Reset).unwrap().amount, story.used()), (35, 5));
     story.0.world.network.isolate(2);
     assert!(matches!(story.adjust(0, "cut", Change::Reset), Err(Failed::Unreachable(_))));
+}
+
+/// Has the member with the lowest id do its part of an adjustment, and the other none. Gives the two, in that order.
+fn adjust_partly(story: &mut Story, change: Change) -> [usize; 2] {
+    let mut places = [0, 1];
+    places.sort_by_key(|place| story.0.world.hosts[*place].id);
+    let is_instruction = |_, _, message: &Message| format!("{message:?}").contains("Instruction");
+    story.0.world.network.trap = Some(Box::new(is_instruction));
+    assert!(matches!(story.adjust(places[0], "it", change), Err(Failed::Unreachable(_))));
+    story.0.world.network.trap = None;
+    places
+}
+
+#[test]
+fn an_adjustment_is_finished_by_the_heir_of_a_node_that_did_a_part() {
+    for (change, asked, used) in [(Change::Import(70), 70, 80), (Change::Credit(8), 8, 2)] {
+        let mut story = Story::new(2, "budget = '90/month'");
+        assert!(story.check(0, 5).is_allowed() && story.check(1, 5).is_allowed());
+        let [first, last] = adjust_partly(&mut story, change);
+        assert!(![10, used].contains(&story.used()));
+        story.0.world.submit(Entry::Drain(story.0.world.hosts[first].id));
+        story.pass(5_000);
+        assert_eq!((story.adjust(last, "it", change).unwrap().amount, story.used()), (asked, used));
+        assert!(story.adjust(last, "it", change).unwrap().is_repeat);
+    }
+}
+
+#[test]
+fn an_import_that_its_last_node_left_unfinished_says_so() {
+    let mut story = Story::new(2, "budget = '90/month'");
+    let [first, last] = adjust_partly(&mut story, Change::Import(70));
+    story.0.world.submit(Entry::Drain(story.0.world.hosts[last].id));
+    story.pass(5_000);
+    let outcome = story.adjust(first, "it", Change::Import(70));
+    assert!(matches!(&outcome, Err(Failed::Conflict(why)) if why.contains("45 of this import of 70")), "{outcome:?}");
 }
 
 #[test]

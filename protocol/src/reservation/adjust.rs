@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::call::{Question, Response, Responses};
 use super::desk::{Body, Desk, Digest, Record};
 use super::{Done, Failed, LONG_RETENTION, validate_id};
-use crate::charter::Charter;
+use crate::charter::{Charter, Member};
 use crate::limit::{Kind, Quantity, Window};
 use crate::limiter::slot::Slot;
 use crate::limiter::tally::RECOVERED;
@@ -83,7 +83,9 @@ pub(crate) struct Part {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Survey {
+    /// With the parts of the nodes that it took over from.
     done: Option<Part>,
+    has_done_its_own: bool,
     settled: u64,
     sent_to_retired: Tokens,
 }
@@ -194,16 +196,22 @@ impl Order {
         (digest(&("adjustment", request_id, self.limit, &self.key)), digest(change))
     }
 
-    /// What has been done here already, by this node or by one that it took over from.
-    fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Option<Part>, Failed> {
-        if self.roll != roll(charter, self.limit) || charter.present().count() != charter.members.len() {
+    /// What has been done here already, by this node and by those that it took over from, with who did it.
+    fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Vec<(NodeId, Part)>, Failed> {
+        // A part that is on its way to an heir could be counted twice, or not at all.
+        let is_handing_on = |member: &Member| member.draining && !charter.is_drained(member.identity.id);
+        if self.roll != roll(charter, self.limit)
+            || charter.present().count() != charter.members.len()
+            || charter.present().any(is_handing_on)
+        {
             return Err(members_changing());
         }
         let (identity, content) = self.digests();
-        desk.find(identity).try_fold(None, |sum: Option<Part>, record| match record.body {
-            Body::Adjustment(part) if record.content == content => Ok(Some(part.plus(sum.unwrap_or_default()))),
+        let part = |record: Record| match record.body {
+            Body::Adjustment(part) if record.content == content => Ok((record.id.node, part)),
             _ => Err(Invalid::ReusedId.into()),
-        })
+        };
+        desk.find(identity).map(part).collect()
     }
 
     /// Does this node's part. Gives it, and the change in usage.
@@ -316,7 +324,7 @@ impl Limiter {
     }
 
     fn walk(&self, now: Now, mut walk: Walk) {
-        let Some(node) = walk.ahead.pop() else { return (walk.done)(Ok(walk.adjusted)) };
+        let Some(node) = walk.ahead.pop() else { return walk.end() };
         let instruction = Instruction {
             most: walk.order.adjustment.change.most().saturating_sub(walk.adjusted.amount),
             beyond_usage: walk.beyond_usage,
@@ -339,20 +347,27 @@ impl Limiter {
 
     pub(super) fn survey(&self, order: &Order) -> Result<Survey, Failed> {
         let charter = self.charter.load();
-        let done = order.done_at(&self.desk.lock(), &charter)?;
+        let parts = order.done_at(&self.desk.lock(), &charter)?;
+        let has_done_its_own = parts.iter().any(|(node, _)| *node == self.id);
+        let done = parts.into_iter().map(|(_, part)| part).reduce(Part::plus);
         let is_retired = |node: NodeId| !charter.members.contains_key(&node);
-        let read = |slot: &Slot| Survey { done, settled: slot.settled(), sent_to_retired: slot.sent_to(is_retired) };
+        let read = |slot: &Slot| Survey {
+            done,
+            has_done_its_own,
+            settled: slot.settled(),
+            sent_to_retired: slot.sent_to(is_retired),
+        };
         self.peek(&order.account(), read).ok_or_else(window_gone)
     }
 
     pub(super) fn adjust_here(&self, now: Now, order: &Order, instruction: &Instruction) -> Result<Part, Failed> {
         let (charter, mut desk) = (self.charter.load(), self.desk.lock());
-        if let Some(part) = order.done_at(&desk, &charter)? {
+        if let Some((_, part)) = order.done_at(&desk, &charter)?.into_iter().find(|(node, _)| *node == self.id) {
             return Ok(part);
         }
         // Usage that is added to a draining node might come too late to be passed on.
         if is_draining(&charter, self.id) && matches!(order.adjustment.change, Change::Import(_)) {
-            return if instruction.others_sent.is_some() { Err(members_changing()) } else { Ok(Part::default()) };
+            return Ok(Part::default());
         }
         let mut done = None;
         let changed = self.change_counters(now.time, &[order.account()], |counters, writes| {
@@ -374,7 +389,7 @@ impl Walk {
     fn after(order: Order, surveys: &[(NodeId, Survey)], done: Done<Adjusted>) -> Walk {
         let so_far = surveys.iter().filter_map(|(_, survey)| survey.done).reduce(Part::plus);
         let Part { amount, recovered, is_last: is_repeat } = so_far.unwrap_or_default();
-        let is_ahead = |(_, survey): &&(NodeId, Survey)| !is_repeat && survey.done.is_none();
+        let is_ahead = |(_, survey): &&(NodeId, Survey)| !is_repeat && !survey.has_done_its_own;
         let ahead: Vec<NodeId> = surveys.iter().rev().filter(is_ahead).map(|(node, _)| *node).collect();
         let others = surveys.iter().filter(|(node, _)| Some(node) != ahead.first());
         let used = surveys.iter().fold(0, |used: u64, (_, survey)| used.saturating_add(survey.settled));
@@ -387,5 +402,18 @@ impl Walk {
             ahead,
             done,
         }
+    }
+
+    /// An import falls short only if the member that was to take the rest has left. If it was lost, it may have done
+    /// so, and nobody else may take the rest under this id.
+    fn end(self) {
+        (self.done)(match self.order.adjustment.change {
+            Change::Import(asked) if self.adjusted.amount < asked => Err(Failed::Conflict(format!(
+                "the members show {} of this import of {asked}, and one that had a part in it has left; \
+                 check the key's usage, and import what is missing under a new id",
+                self.adjusted.amount
+            ))),
+            _ => Ok(self.adjusted),
+        });
     }
 }
