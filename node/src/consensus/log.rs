@@ -131,7 +131,7 @@ impl RaftLogStorage<Types> for Log {
     {
         let entries: Vec<Stored> = entries.into_iter().map(|entry| Stored::of(&entry)).collect();
         let position = self.store.journal.append(|writes| {
-            entries.iter().for_each(|stored| writes.put_bytes(entry_key(stored.id.index), stored.bytes.to_vec()));
+            entries.iter().for_each(|stored| writes.put_bytes(entry_key(stored.id.index), &stored.bytes));
         });
         self.state.lock().entries.extend(entries.into_iter().map(|stored| (stored.id.index, stored)));
         self.store.journal.after(position, move || callback.io_completed(Ok(())));

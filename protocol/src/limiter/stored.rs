@@ -185,7 +185,7 @@ pub(crate) fn erase_orphans(
             [Space::Balances.key(&[&id.0.to_be_bytes()]), book_key(id, FORGOTTEN, &[]), book_key(id, IDLE, &[])]
         {
             disk.scan(&prefix, &prefix, &mut |key, _| {
-                journal.append(|writes| writes.erase(key.to_vec()));
+                journal.append(|writes| writes.erase(key));
                 std::ops::ControlFlow::Continue(())
             });
         }

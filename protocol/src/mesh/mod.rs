@@ -154,7 +154,7 @@ impl Mesh {
                 journal.clone(),
                 charter.clone(),
                 config.wake,
-                Recorder::open(disk),
+                Recorder::open(disk, config.seed),
             )),
             phase: Phase::Running,
             record: stored::Record::default(),

@@ -61,7 +61,7 @@ impl Sampler {
             if *key >= *oldest_kept || erased == MAX_ERASED {
                 return ControlFlow::Break(());
             }
-            staged.erase(key.to_vec());
+            staged.erase(key);
             erased += 1;
             ControlFlow::Continue(())
         });

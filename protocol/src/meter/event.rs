@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::charter::ActiveLimit;
+use crate::codec::{self, Blob};
 use crate::limit::{Kind, Over, Price, Window};
 use crate::request::Charge;
 use crate::{Key, LimitId};
@@ -69,6 +70,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counter {
     pub limit: LimitId,
+    #[serde(with = "key_at_once")]
     pub key: Key,
     /// `None` for an allocation.
     pub window: Option<Window>,
@@ -78,6 +80,21 @@ pub struct Counter {
     pub name: SmolStr,
     pub included: u64,
     pub price: Option<Price>,
+}
+
+/// The same encoding as a key's own, without a call for each byte.
+mod key_at_once {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::Key;
+
+    pub fn serialize<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(key.as_bytes())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Key, D::Error> {
+        crate::codec::Blob::<smallvec::SmallVec<[u8; 64]>>::deserialize(deserializer).map(|it| Key::from_bytes(&it.0))
+    }
 }
 
 impl EventKind {
@@ -176,20 +193,17 @@ impl Event {
 
     /// Equal for events that may be rolled up into one: they differ only in amount, and in time within a minute.
     pub(super) fn likeness(&self) -> Vec<u8> {
-        let counters: SmallVec<[_; 2]> = self
-            .counters
-            .iter()
-            .map(|counter| (counter.limit, &counter.key, counter.window, counter.included, &counter.price))
-            .collect();
-        crate::codec::encode(&(
-            self.kind,
-            self.outcome,
-            self.minute(),
-            &self.resource,
-            &self.labels,
-            &self.unit,
-            counters,
-        ))
+        let mut likeness = Vec::with_capacity(128);
+        self.write_likeness(&mut likeness);
+        likeness
+    }
+
+    pub(super) fn write_likeness(&self, bytes: &mut Vec<u8>) {
+        let Event { kind, outcome, resource, labels, unit, counters, .. } = self;
+        codec::encode_onto(bytes, &(kind, outcome, self.minute(), resource, labels, unit, counters.len()));
+        for Counter { limit, key, window, included, price, .. } in counters {
+            codec::encode_onto(bytes, &(limit, Blob(key.as_bytes()), window, included, price));
+        }
     }
 
     /// Adds an event of the same [`likeness`](Self::likeness), unless the sum would overflow.

@@ -103,7 +103,9 @@ pub(super) fn hash(bytes: &[u8]) -> Hash {
 
 /// The first half of the hash of `value`'s encoding, in which no two lists of fields collide.
 pub(crate) fn digest(value: &impl Serialize) -> [u8; 16] {
-    *hash(&codec::encode(value)).first_chunk().expect("a hash is 32 bytes")
+    let mut bytes = Vec::with_capacity(128);
+    codec::encode_onto(&mut bytes, value);
+    *hash(&bytes).first_chunk().expect("a hash is 32 bytes")
 }
 
 pub(super) fn hex(bytes: &[u8]) -> String {
@@ -141,7 +143,9 @@ impl Logs {
     pub fn append(&mut self, staged: &mut Staged, writer: NodeId, written_ms: i64, body: Body) {
         let log = LogId { stream: body.stream(), writer };
         let block = Block { previous: self.head(log).hash, written_ms, body };
-        self.push(staged, log, codec::encode(&block), block);
+        let mut bytes = Vec::with_capacity(block.events().iter().map(Event::size).sum::<usize>() + 64);
+        codec::encode_onto(&mut bytes, &block);
+        self.push(staged, log, bytes, block);
     }
 
     /// Adds a peer's copy of the next block, unless it does not belong there.

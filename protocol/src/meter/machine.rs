@@ -13,7 +13,7 @@ use super::log::{Body, Logs};
 use super::peers::Peers;
 use super::reconcile::Reconciler;
 use super::retention::Retention;
-use super::table::{Pen, erase_unused};
+use super::table::{Eraser, Pen};
 use super::{
     Alert, Audit, Config, Context, Event, Ingested, Message, NotStored, Output, Reconcile, Report, Round, View,
 };
@@ -57,7 +57,7 @@ pub struct Meter {
     /// While this node leads: its epoch, and the first round that it began in it.
     tenure: Option<(Epoch, Round)>,
     delivered: Vec<Alert>,
-    has_garbage: bool,
+    eraser: Eraser,
     halt: Option<String>,
 }
 
@@ -108,6 +108,7 @@ impl Meter {
             sweep: Sweep::default(),
             sampler: Sampler::default(),
             reconciler: None,
+            eraser: Eraser::new(manifest.next_run),
             stored_manifest: manifest.clone(),
             manifest,
             staged,
@@ -119,7 +120,6 @@ impl Meter {
             is_refund_due: false,
             tenure: None,
             delivered: Vec::new(),
-            has_garbage: true,
             halt: None,
         })
     }
@@ -328,6 +328,7 @@ impl Meter {
     /// later epoch. Its predecessor is one of them, has stopped, and has shown all the statements that it wrote.
     fn bill(&mut self, cx: Context<'_>) {
         let (mut records, mut audits) = (Vec::new(), Vec::new());
+        self.sweep.expect(std::mem::replace(&mut self.index.first_end_ms, i64::MAX), &self.config);
         if let Some((epoch, round)) = self.tenure.filter(|(epoch, _)| *epoch == self.peers.epoch) {
             let view = view!(self, cx);
             let may_close = cx.charter.epoch == epoch && view.missing(round).is_empty();
@@ -347,7 +348,6 @@ impl Meter {
         reconciler.advance(view!(self, cx), cx.ledger);
         let (rebuilt, events, audits) = reconciler.take_fixes();
         let is_replaced = rebuilt.map(|index| self.index = index).is_some();
-        self.has_garbage |= reconciler.is_done();
         self.reconciler = Some(reconciler);
         self.append(cx, events, Vec::new(), audits);
         is_replaced
@@ -368,20 +368,16 @@ impl Meter {
         let replay = self.reconciler.as_mut().and_then(Reconciler::replay);
         // At rest the slices are short, so that a query never waits long behind one.
         let must_keep_up = self.logs.has_grown() || !is_current || replay.is_some();
-        if self.has_garbage {
-            let indexes = replay.as_deref().into_iter().chain([&self.index]);
-            let in_use: Vec<u64> = indexes.flat_map(Index::runs_in_use).collect();
-            self.has_garbage =
-                erase_unused(cx.disk, &mut self.staged, &in_use, if must_keep_up { slice } else { slice.div_ceil(16) });
-        }
+        let in_use = replay.as_deref().into_iter().chain([&self.index]).flat_map(Index::runs_in_use).collect();
+        let most = if must_keep_up { slice } else { slice.div_ceil(16) };
+        self.is_busy |= self.eraser.advance(cx.disk, &mut self.staged, in_use, *next_run, most);
         let horizon_ms = if is_current { retention.forget_ms } else { i64::MIN };
         let mut pen = Pen { staged: &mut self.staged, next_run, horizon_ms, slice, must_keep_up };
-        self.has_garbage |= self.index.maintain(cx.disk, &mut pen, save);
+        self.is_busy |= self.index.maintain(cx.disk, &mut pen, save);
         if let Some(replay) = replay {
             let save = replay.unsaved_bytes() >= self.config.buffer_bytes;
-            self.has_garbage |= replay.maintain(cx.disk, &mut Pen { horizon_ms: i64::MIN, ..pen }, save);
+            self.is_busy |= replay.maintain(cx.disk, &mut Pen { horizon_ms: i64::MIN, ..pen }, save);
         }
-        self.is_busy |= self.has_garbage;
         *checkpoint = self.index.checkpoint();
         if self.manifest != self.stored_manifest {
             self.staged.put(Shelf::Manifest.key(&[]), &self.manifest);

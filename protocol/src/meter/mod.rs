@@ -122,8 +122,8 @@ impl Config {
         (self.buffer_bytes / 2_048).max(8)
     }
 
-    /// A sync rewrites the blocks that share a leaf with a new one, so they are kept small.
+    /// The disk reads and caches some dozens of neighbours with each block, so they are kept small.
     fn block_bytes(&self) -> usize {
-        (self.buffer_bytes / 8).min(8_192)
+        (self.buffer_bytes / 8).min(4_096)
     }
 }

@@ -22,6 +22,8 @@ const MAX_ENDED_BYTES: usize = 256 << 20;
 /// What a record costs in the indexes, and each of its labels and resources.
 const RECORD_OVERHEAD: usize = 240;
 const TAG_OVERHEAD: usize = 48;
+/// Most records encode to less.
+const USUAL_RECORD_BYTES: usize = 384;
 
 /// A run's records are numbered from its incarnation times this, so no crash makes a number come twice.
 const NUMBERS_IN_A_RUN: u64 = 1 << 40;
@@ -66,7 +68,8 @@ pub(crate) struct Desk {
     last: ReservationId,
     /// Encoded, which takes a fraction of the memory.
     records: BTreeMap<ReservationId, Box<[u8]>>,
-    by_identity: BTreeSet<(Digest, ReservationId)>,
+    /// By the first half of each, which makes the index smaller and quicker.
+    by_identity: BTreeSet<(u64, ReservationId)>,
     by_due: BTreeSet<(Time, ReservationId)>,
     by_tag: BTreeSet<(u64, State, ReservationId)>,
     ended_by_tenant: BTreeSet<(Tenant, Time, ReservationId)>,
@@ -81,6 +84,14 @@ pub(crate) struct Desk {
 
 fn stored_key(id: ReservationId) -> Vec<u8> {
     Space::Reservations.key(&[&id.node.0.to_be_bytes(), &id.number.to_be_bytes()])
+}
+
+fn decode(bytes: &[u8]) -> Record {
+    codec::decode(bytes).expect("it was encoded here")
+}
+
+fn half(identity: Digest) -> u64 {
+    (u128::from_be_bytes(identity) >> 64) as u64
 }
 
 fn toggle<T: Ord>(set: &mut BTreeSet<T>, member: T, is_added: bool) {
@@ -117,7 +128,7 @@ impl Desk {
             if let Some(reservation) = record.reservation().filter(|_| record.is_open()) {
                 record.due = record.due.max(Some(now.time + reservation.ttl));
             }
-            self.put(&record);
+            self.add(&record);
         })
     }
 
@@ -127,19 +138,26 @@ impl Desk {
     }
 
     pub fn get(&self, id: ReservationId) -> Option<Record> {
-        self.records.get(&id).map(|bytes| codec::decode(bytes).expect("it was encoded here"))
+        self.records.get(&id).map(|bytes| decode(bytes))
     }
 
     /// There is more than one only where a draining node has handed on its own.
     pub fn find(&self, identity: Digest) -> impl Iterator<Item = Record> {
-        let from_there = self.by_identity.range((identity, ReservationId::default())..);
-        from_there.take_while(move |(other, _)| *other == identity).filter_map(|(_, id)| self.get(*id))
+        let from_there = self.by_identity.range((half(identity), ReservationId::default())..);
+        let alike = from_there.take_while(move |(other, _)| *other == half(identity));
+        alike.filter_map(|(_, id)| self.get(*id)).filter(move |record| record.identity == identity)
     }
 
     /// Adds or replaces a record, and gives what the disk must be told, if anything.
     pub fn put(&mut self, record: &Record) -> Option<Stored> {
         self.take(record.id);
-        let bytes = codec::encode(record);
+        self.add(record)
+    }
+
+    /// The same for a record whose id is new.
+    pub fn add(&mut self, record: &Record) -> Option<Stored> {
+        let mut bytes = Vec::with_capacity(USUAL_RECORD_BYTES);
+        codec::encode_onto(&mut bytes, record);
         self.index(record, bytes.len(), true);
         self.records.insert(record.id, bytes.as_slice().into());
         record.is_stored.then(|| (stored_key(record.id), bytes))
@@ -150,8 +168,8 @@ impl Desk {
     }
 
     pub fn take(&mut self, id: ReservationId) -> Option<Record> {
-        let record = self.get(id)?;
         let bytes = self.records.remove(&id)?;
+        let record = decode(&bytes);
         self.index(&record, bytes.len(), false);
         Some(record)
     }
@@ -165,7 +183,7 @@ impl Desk {
     fn index(&mut self, record: &Record, encoded: usize, is_added: bool) {
         let &Record { id, tenant, .. } = record;
         let mut size = encoded + RECORD_OVERHEAD;
-        toggle(&mut self.by_identity, (record.identity, id), is_added);
+        toggle(&mut self.by_identity, (half(record.identity), id), is_added);
         record.due.into_iter().for_each(|due| toggle(&mut self.by_due, (due, id), is_added));
         if let Some(reservation) = record.reservation() {
             let labels = reservation.labels.iter().map(|(name, value)| Tag::Label(name, value));

@@ -1,5 +1,7 @@
 //! A request with an id: a repeat gets the first answer, and charges nothing.
 
+use smallvec::SmallVec;
+
 use super::desk::{Body, Desk, Digest, Record, Stored};
 use super::{Hold, Line, RETENTION, Reservation, State, validate_id, validate_ttl};
 use crate::Span;
@@ -19,13 +21,14 @@ pub(crate) struct Memo<'a> {
 /// A request is known by its id and labels, so tenants need not agree on ids.
 fn digests(request: &Request<'_>, id: &str) -> (Digest, Digest) {
     let sorted = |charge: &Charge<'_>| {
-        let mut labels = charge.labels.to_vec();
+        let mut labels = SmallVec::<[_; 8]>::from_slice(charge.labels);
         labels.sort_unstable();
         digest(&labels)
     };
-    let mut charges: Vec<_> = request.charges.iter().map(|one| (sorted(one), one.resource, one.amount)).collect();
+    let mut charges: SmallVec<[_; 2]> =
+        request.charges.iter().map(|one| (sorted(one), one.resource, one.amount)).collect();
     charges.sort_unstable();
-    let mut labels: Vec<Digest> = charges.iter().map(|(labels, ..)| *labels).collect();
+    let mut labels: SmallVec<[Digest; 2]> = charges.iter().map(|(labels, ..)| *labels).collect();
     labels.dedup();
     let kind = if request.reserve_for.is_some() { "reservation" } else { "check" };
     (digest(&(kind, id, labels)), digest(&charges))
@@ -95,13 +98,17 @@ impl Memo<'_> {
             expires_ms: now.wall_after(ttl),
             ttl,
         });
-        decision.reservation = reservation.clone().map(Box::new);
         let body = match reservation {
             Some(reservation) => Body::Reservation(first, reservation, holds()),
             None => Body::Check(first),
         };
         let due = Some(now.time + request.reserve_for.unwrap_or(RETENTION));
-        limiter.keeping_deadline(desk, |desk| desk.put(&Record { id, identity, content, tenant, due, is_stored, body }))
+        let record = Record { id, identity, content, tenant, due, is_stored, body };
+        let stored = limiter.keeping_deadline(desk, |desk| desk.add(&record));
+        if let Body::Reservation(_, reservation, _) = record.body {
+            decision.reservation = Some(Box::new(reservation));
+        }
+        stored
     }
 
     /// Whether the tenant may open another reservation.

@@ -4,7 +4,7 @@ use super::{Alert, Billing, Entry, Statement, statements_of};
 use crate::meter::index::{CounterId, Fields, Section, Sum};
 use crate::meter::table::Bytes;
 use crate::meter::view::Sums;
-use crate::meter::{Audit, View};
+use crate::meter::{Audit, Config, View};
 use crate::{Index, Span, Time};
 
 /// The pause after a pass, for each counter in it, which keeps passes to about a tenth of a core.
@@ -27,7 +27,7 @@ pub(crate) struct Sweep {
     next_pass: Time,
     /// The blocks, and the charter, that the last pass began with. Until either changes there is nothing new to alert of.
     seen: (u64, Index),
-    /// When the first window that the last pass left open is due.
+    /// No open window is due before this.
     first_due_ms: i64,
 }
 
@@ -70,9 +70,15 @@ impl Sweep {
         self.from.is_some()
     }
 
+    /// Notes that a window which ends at `end_ms` may be open.
+    pub fn expect(&mut self, end_ms: i64, config: &Config) {
+        self.first_due_ms = self.first_due_ms.min(end_ms.saturating_add(config.grace_ms));
+    }
+
     fn begin_pass(&mut self, view: &View<'_>, complete_ms: Option<i64>) -> bool {
         let seen = (view.logs.heads.values().map(|head| head.blocks).sum(), view.charter.index);
-        let has_work = seen != self.seen || complete_ms.is_some_and(|now_ms| now_ms >= self.first_due_ms);
+        let may_alert = || seen != self.seen && view.charter.live_limits().any(|active| !active.limit.soft.is_empty());
+        let has_work = may_alert() || complete_ms.is_some_and(|now_ms| now_ms >= self.first_due_ms);
         let begins = has_work && view.now.time >= self.next_pass;
         if begins {
             (self.seen, self.first_due_ms) = (seen, i64::MAX);

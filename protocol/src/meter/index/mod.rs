@@ -31,6 +31,8 @@ pub(super) struct Index {
     unsaved_events: usize,
     claims: Table<Claims>,
     pub sums: Table<Sum>,
+    /// The earliest end of a window whose balance has changed, since the sweep last took this.
+    pub first_end_ms: i64,
     /// Blocks that were missing or could not be decoded: how many, and the first.
     pub unreadable: Option<(u64, LogId, u64)>,
     /// Duplicates tend to come in the order of their originals.
@@ -53,6 +55,7 @@ impl Index {
             unsaved_events: 0,
             claims: Table::open(disk, &checkpoint.claims),
             sums: Table::open(disk, &checkpoint.sums),
+            first_end_ms: i64::MIN,
             unreadable: None,
             last_displaced: None,
         }
@@ -123,7 +126,10 @@ impl Index {
                     self.judge(disk, logs, event, at);
                 }
             }
-            Body::Billing(records) => records.iter().for_each(|record| record.apply(self)),
+            Body::Billing(records) => {
+                self.first_end_ms = i64::MIN;
+                records.iter().for_each(|record| record.apply(self));
+            }
             Body::Audit(_) => {}
         }
     }
@@ -172,7 +178,10 @@ impl Index {
             _ => return,
         };
         for counter in event.counters.iter().filter(|counter| counter.window.is_some()) {
-            self.add(Terms::of(event, counter).path(&counter.id()), sum);
+            let terms = Terms::of(event, counter);
+            // What is taken back may leave a balance with an earlier end than it had.
+            self.first_end_ms = self.first_end_ms.min(if sign > 0 { terms.window.end_ms } else { i64::MIN });
+            self.add(terms.path(&counter.id()), sum);
         }
     }
 

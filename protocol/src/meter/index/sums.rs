@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::Sink;
 use crate::meter::table::{Bytes, Cell};
 use crate::meter::{Counter, Event, EventKind, Outcome};
 use crate::{Key, LimitId, codec};
@@ -95,9 +96,20 @@ impl Section {
     }
 }
 
+impl Sink for Path {
+    #[inline(always)]
+    fn add(&mut self, bytes: &[u8]) {
+        match bytes {
+            [byte] => self.0.push(*byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+    }
+}
+
 impl Path {
+    #[inline]
     pub fn bytes(mut self, bytes: &[u8]) -> Path {
-        self.0.extend_from_slice(bytes);
+        self.add(bytes);
         self
     }
 
@@ -118,8 +130,9 @@ impl Path {
     }
 
     /// A whole record, as the last field.
-    pub fn record(self, record: &impl Serialize) -> Path {
-        self.bytes(&codec::encode(record))
+    pub fn record(mut self, record: &impl Serialize) -> Path {
+        codec::encode_onto(&mut self, record);
+        self
     }
 }
 

@@ -3,7 +3,7 @@
 //! The ledger runs ahead of the log by whatever is in the inbox. So a counter that differs is only a
 //! suspect: it is a difference if it still does after a seal, and has not moved meanwhile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Findings, Store};
 use crate::LimitId;
@@ -11,7 +11,7 @@ use crate::charter::ActiveLimit;
 use crate::limit::{Kind, Quantity, Window};
 use crate::meter::index::{CounterId, Fields, Section};
 use crate::meter::table::Bytes;
-use crate::meter::{Audit, Counter, Event, EventKind, Ledger, Round, View};
+use crate::meter::{Audit, Counter, Event, EventKind, Ledger, Round, View, digest};
 use crate::request::Charge;
 
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub(super) struct LedgerCheck {
     source: Source,
     /// With what the ledger said.
     suspects: BTreeMap<CounterId, i64>,
+    /// Digests of the ledger's counters that have been compared. Looking each up again would take a read of every run.
+    compared: BTreeSet<u128>,
 }
 
 /// Either side may have a counter that the other lacks, so both are listed.
@@ -32,6 +34,10 @@ impl Default for Source {
     fn default() -> Source {
         Source::Log(Bytes::new())
     }
+}
+
+fn digest_of(counter: &CounterId) -> u128 {
+    u128::from_be_bytes(digest(&(counter.limit, counter.window, &counter.key)))
 }
 
 fn logged(view: &View<'_>, counter: &CounterId) -> i128 {
@@ -58,7 +64,8 @@ impl LedgerCheck {
         }
         let Some(counters) = self.next_counters(view, ledger) else { return true };
         for (counter, expected) in counters {
-            if let Some(found) = spent(&counter).filter(|found| expected != i128::from(*found)) {
+            let Some(found) = spent(&counter) else { continue };
+            if self.compared.insert(digest_of(&counter)) && expected != i128::from(found) {
                 self.suspects.insert(counter, found);
                 *round = None;
             }
@@ -86,7 +93,8 @@ impl LedgerCheck {
                 let (keys, next) = ledger.keys(view.now, limit, cursor, slice.div_ceil(16));
                 self.source = next.map_or_else(|| first_limit(limit.0 + 1), |cursor| Source::Ledger(limit, cursor));
                 let counters = keys.into_iter().map(|(key, window)| CounterId { limit, window, key });
-                Some(counters.filter(|counter| logged(view, counter) == 0).map(|counter| (counter, 0)).collect())
+                let unseen = counters.filter(|counter| !self.compared.contains(&digest_of(counter)));
+                Some(unseen.filter(|counter| logged(view, counter) == 0).map(|counter| (counter, 0)).collect())
             }
             Source::Exhausted => None,
         }

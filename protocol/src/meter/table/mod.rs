@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::ops::Bound;
 
+pub(super) use run::{Eraser, RunInfo};
 use run::{Run, RunWriter};
-pub(super) use run::{RunInfo, erase_unused};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
@@ -211,6 +211,7 @@ mod tests {
     fn it_reads_like_a_plain_map_of_sums_and_leaves_no_unused_pages() {
         let (mut random, mut disk, mut next_run) = (fastrand::Rng::with_seed(1), MemoryDisk::default(), 0);
         let (mut table, mut plain) = (Table::<Sum>::default(), BTreeMap::<Bytes, Sum>::new());
+        let mut eraser = Eraser::new(0);
         for round in 0..300 {
             let mut key = || (0..random.usize(1..6)).map(|_| random.u8(..5)).collect::<Bytes>();
             let probe = key();
@@ -219,7 +220,7 @@ mod tests {
                 table.add(key, amount);
             }
             let mut staged = Staged::default();
-            erase_unused(&disk, &mut staged, &table.runs_in_use().collect::<Vec<_>>(), 50);
+            eraser.advance(&disk, &mut staged, table.runs_in_use().collect(), next_run, 50);
             let pen = &mut Pen {
                 staged: &mut staged,
                 next_run: &mut next_run,

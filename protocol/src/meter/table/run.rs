@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
 use super::{Bytes, Cell};
-use crate::codec;
+use crate::codec::{self, Blob};
 use crate::disk::{Disk, Space};
 use crate::meter::keys::Staged;
 
 /// A look-up decodes one page.
 const PAGE_BYTES: usize = 2_048;
+/// A reader fetches one page at first, and up to this many at a time as it goes on.
+const MAX_PAGES_FETCHED: usize = 16;
 const FILTER_CHUNK_BYTES: usize = 4_096;
 const FILTER: u8 = 0;
 const PAGES: u8 = 1;
@@ -30,7 +32,7 @@ pub(super) struct Run {
 /// Each key is stored as the length that it shares with the one before, and the rest.
 #[derive(Serialize, Deserialize)]
 struct Page<V> {
-    suffixes: Vec<u8>,
+    suffixes: Blob,
     lengths: Vec<(usize, usize)>,
     values: Vec<V>,
 }
@@ -70,16 +72,19 @@ impl Run {
         from: &[u8],
     ) -> impl Iterator<Item = (Bytes, V)> + use<'a, V> {
         let (prefix, mut next) = (stored_key(self.info.id, PAGES, &[]), stored_key(self.info.id, PAGES, from));
-        let pages = std::iter::from_fn(move || {
-            let mut found = None;
+        let mut count = 1;
+        let fetches = std::iter::from_fn(move || {
+            let (mut pages, mut last) = (Vec::new(), Vec::new());
             disk.scan(&prefix, &next, &mut |key, page| {
-                found = Some(([key, &[0]].concat(), codec::decode::<Page<V>>(page).ok()));
-                ControlFlow::Break(())
+                pages.push(page.to_vec());
+                key.clone_into(&mut last);
+                if pages.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });
-            let page;
-            (next, page) = found?;
-            Some(page)
+            last.push(0);
+            (next, count) = (last, MAX_PAGES_FETCHED.min(count * 2));
+            (!pages.is_empty()).then_some(pages)
         });
+        let pages = fetches.flatten().map(|page| codec::decode::<Page<V>>(&page).ok());
         let from = Bytes::from_slice(from);
         pages.flatten().flat_map(Page::entries).skip_while(move |(key, _)| *key < from)
     }
@@ -87,14 +92,14 @@ impl Run {
 
 impl<V> Page<V> {
     fn new() -> Page<V> {
-        Page { suffixes: Vec::new(), lengths: Vec::new(), values: Vec::new() }
+        Page { suffixes: Blob::default(), lengths: Vec::new(), values: Vec::new() }
     }
 
     fn entries(self) -> impl Iterator<Item = (Bytes, V)> {
         let (mut key, mut read) = (Bytes::new(), 0);
         self.lengths.into_iter().zip(self.values).map_while(move |((shared, length), value)| {
             key.truncate(shared);
-            key.extend_from_slice(self.suffixes.get(read..)?.get(..length)?);
+            key.extend_from_slice(self.suffixes.0.get(read..)?.get(..length)?);
             read += length;
             Some((Bytes::from_slice(&key), value))
         })
@@ -117,18 +122,21 @@ impl<V: Cell> RunWriter<V> {
         let shared = if self.page.values.is_empty() { 0 } else { common };
         self.run.filter.insert(&key);
         self.run.info.entries += 1;
-        self.page.suffixes.extend_from_slice(&key[shared..]);
+        self.page.suffixes.0.extend_from_slice(&key[shared..]);
         self.page.lengths.push((shared, key.len() - shared));
         self.page.values.push(value);
         self.last = key;
-        if self.page.suffixes.len() + self.page.values.len() * V::TYPICAL_BYTES >= PAGE_BYTES {
+        if self.page.suffixes.0.len() + self.page.values.len() * V::TYPICAL_BYTES >= PAGE_BYTES {
             self.write_page(staged);
         }
     }
 
     fn write_page(&mut self, staged: &mut Staged) {
         if !self.page.values.is_empty() {
-            staged.put(stored_key(self.id(), PAGES, &self.last), &std::mem::replace(&mut self.page, Page::new()));
+            staged.put(stored_key(self.id(), PAGES, &self.last), &self.page);
+            self.page.suffixes.0.clear();
+            self.page.lengths.clear();
+            self.page.values.clear();
         }
     }
 
@@ -145,20 +153,49 @@ impl<V: Cell> RunWriter<V> {
     }
 }
 
-/// Erases up to `most` records of runs that are not `in_use`, and says whether there may be more.
-pub(crate) fn erase_unused(disk: &dyn Disk, staged: &mut Staged, in_use: &[u64], most: usize) -> bool {
-    let (prefix, mut erased, mut from) = (Space::Pages.key(&[]), 0, Some(0u64));
-    while let Some(first) = from.take() {
-        disk.scan(&prefix, &stored_key(first, 0, &[]), &mut |key, _| {
-            let run = key[1..].first_chunk().map(|id| u64::from_be_bytes(*id));
-            if let Some(run) = run.filter(|run| in_use.contains(run)) {
-                from = Some(run + 1);
-                return ControlFlow::Break(());
-            }
-            staged.erase(key);
-            erased += 1;
-            if erased < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
+/// Erases the records of runs that are no longer in use.
+pub(crate) struct Eraser {
+    /// Below this key there is nothing to erase. A scan from the start would pass all that was erased lately.
+    from: Option<Vec<u8>>,
+    /// As they were at the last call.
+    in_use: Vec<u64>,
+    last_run: u64,
+}
+
+impl Eraser {
+    /// `last_run` is the highest id that has been given out.
+    pub fn new(last_run: u64) -> Eraser {
+        Eraser { from: Some(Space::Pages.key(&[])), in_use: Vec::new(), last_run }
     }
-    erased >= most
+
+    /// Erases up to `most` records, and says whether there may be more.
+    pub fn advance(
+        &mut self,
+        disk: &dyn Disk,
+        staged: &mut Staged,
+        in_use: Vec<u64>,
+        last_run: u64,
+        most: usize,
+    ) -> bool {
+        let known = self.in_use.iter().copied().chain(self.last_run + 1..=last_run);
+        let dropped = known.filter(|run| !in_use.contains(run)).min().map(|run| stored_key(run, 0, &[]));
+        self.from = self.from.take().into_iter().chain(dropped).min();
+        (self.in_use, self.last_run) = (in_use, last_run);
+        let (prefix, mut erased) = (Space::Pages.key(&[]), 0);
+        while let Some(from) = self.from.take_if(|_| erased < most) {
+            disk.scan(&prefix, &from, &mut |key, _| {
+                match key[1..].first_chunk().map(|id| u64::from_be_bytes(*id)) {
+                    Some(run) if self.in_use.contains(&run) => self.from = Some(stored_key(run + 1, 0, &[])),
+                    _ if erased == most => self.from = Some(key.to_vec()),
+                    _ => {
+                        staged.erase(key);
+                        erased += 1;
+                        return ControlFlow::Continue(());
+                    }
+                }
+                ControlFlow::Break(())
+            });
+        }
+        self.from.is_some()
+    }
 }

@@ -121,7 +121,7 @@ impl Cluster {
         let config = Config { retention_ms, grace_ms: 5_000, buffer_bytes: 2_048, ..Config::new(id) };
         let journal = Arc::new(Journal::open(&disk, Box::new(|| {})).unwrap());
         let meter = Meter::open(config, &disk, journal.clone(), self.now, Arc::new(|| {})).unwrap();
-        let books = Books { journal, recorder: Recorder::open(&disk), spent: Mutex::default(), decisions: (0, 0) };
+        let books = Books { journal, recorder: Recorder::open(&disk, 0), spent: Mutex::default(), decisions: (0, 0) };
         Host { meter, disk, books }
     }
 
