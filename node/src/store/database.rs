@@ -1,10 +1,13 @@
 //! The ordered map on disk. No other module names sled.
 
-use std::fs::File;
-use std::io;
-use std::path::Path;
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use quotamesh_protocol::disk::Change;
 
 /// A flush rewrites each leaf that it touches, so leaves are small.
@@ -12,6 +15,16 @@ const LEAF_KEYS: usize = 64;
 /// One tree for each space, so that a busy small record never shares a leaf with another space's large one.
 pub const TREES: usize = 24;
 const CACHE_BYTES: usize = 64 << 20;
+/// About what a leaf of small records takes in memory.
+const LEAF_BYTES: usize = 4_096;
+/// Opening takes time for each leaf. So that it stays rare, this many times the size of sled's list of leaves may be
+/// pinned in any case: about a kilobyte a leaf.
+const PINNED_FOR_METADATA: usize = 64;
+/// A process that is being started holds a copy of the database's lock for a moment.
+const REOPEN_PAUSE: Duration = Duration::from_millis(10);
+const REOPEN_ATTEMPTS: usize = 1_000;
+/// Records that a scan takes at a time, at most.
+const MAX_FETCH: usize = 512;
 /// Erasures of absent keys in a row, after which it is worth asking where the next key is.
 const MISSES_BEFORE_SEEKING: usize = 16;
 /// Kept apart from every space.
@@ -20,25 +33,24 @@ const MARK_KEY: &[u8] = b"mark";
 type Tree = sled::Tree<LEAF_KEYS>;
 pub type Stored = sled::InlineArray;
 
-/// Reads from any thread. A sled handle serves one thread at a time.
-pub struct Reader(Vec<Mutex<Tree>>);
+/// Reads from any thread. A sled handle serves one thread at a time. There are none after a failure to reopen.
+#[derive(Clone)]
+pub struct Reader(Arc<RwLock<Vec<Mutex<Tree>>>>);
 
 /// The only handle that writes.
 pub struct Writer {
+    path: PathBuf,
+    reader: Reader,
     trees: Vec<Tree>,
     database: sled::Db<LEAF_KEYS>,
-    has_changed: bool,
+    /// An estimate of the leaves that have been written since it was opened.
+    pinned_bytes: usize,
 }
 
 pub fn open(path: &Path) -> io::Result<(Reader, Writer)> {
-    // With no timer at all, sled would flush whenever an iterator is dropped; so it gets one that never fires.
-    let never = Some(usize::MAX);
-    let config = sled::Config::new().path(path).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1);
-    let database = config.flush_every_ms(never).open()?;
-    // sled cannot open without this file, and does not sync it.
-    File::open(path.join("durability_cookie"))?.sync_all()?;
-    let trees: Vec<Tree> = (0..TREES).map(|space| database.open_tree([space as u8])).collect::<Result<_, _>>()?;
-    Ok((Reader(trees.iter().cloned().map(Mutex::new).collect()), Writer { trees, database, has_changed: false }))
+    let reader = Reader(Arc::default());
+    let writer = Writer::open(path, reader.clone(), &mut reader.0.write())?;
+    Ok((reader, writer))
 }
 
 pub fn tree_of(key: &[u8]) -> usize {
@@ -46,9 +58,49 @@ pub fn tree_of(key: &[u8]) -> usize {
 }
 
 impl Writer {
+    fn open(path: &Path, reader: Reader, handles: &mut Vec<Mutex<Tree>>) -> io::Result<Writer> {
+        // With no timer at all, sled would flush whenever an iterator is dropped; so it gets one that never fires.
+        let never = Some(usize::MAX);
+        let config = sled::Config::new().path(path).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1);
+        let database = config.flush_every_ms(never).open()?;
+        // sled cannot open without this file, and does not sync it.
+        File::open(path.join("durability_cookie"))?.sync_all()?;
+        let trees: Vec<Tree> = (0..TREES).map(|space| database.open_tree([space as u8])).collect::<Result<_, _>>()?;
+        *handles = trees.iter().cloned().map(Mutex::new).collect();
+        Ok(Writer { path: path.to_owned(), reader, trees, database, pinned_bytes: 0 })
+    }
+
+    /// sled never evicts a leaf that it has written, so its memory would grow to the size of the data. Past `most`
+    /// bytes of those, this closes it and opens it again, while readers wait. All must have been flushed.
+    pub fn unpin(self, most: usize) -> io::Result<Writer> {
+        let metadata = fs::read_dir(self.path.join("metadata"))?.flatten();
+        let metadata: u64 = metadata.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        if self.pinned_bytes <= most.max(metadata as usize * PINNED_FOR_METADATA) {
+            return Ok(self);
+        }
+        let (path, reader, mark) = (self.path.clone(), self.reader.clone(), self.mark()?);
+        let mut handles = reader.0.write();
+        handles.clear();
+        drop(self);
+        let mut attempts = 1..REOPEN_ATTEMPTS;
+        let writer = loop {
+            match Writer::open(&path, reader.clone(), &mut handles) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock && attempts.next().is_some() => {
+                    std::thread::sleep(REOPEN_PAUSE);
+                }
+                opened => break opened?,
+            }
+        };
+        if writer.mark()? != mark {
+            handles.clear();
+            return Err(io::Error::other("the database was changed while the node ran"));
+        }
+        Ok(writer)
+    }
+
     /// Takes keys in ascending order. Readers see them at once, and a crash may undo them until the next flush.
     pub fn apply(&mut self, changes: &[Change<'_>]) -> io::Result<()> {
-        self.has_changed = true;
+        self.pinned_bytes += changes.iter().filter_map(|(key, value)| Some(key.len() + (*value)?.len())).sum::<usize>();
         // Not `apply_batch`, which never frees a leaf that it has emptied.
         for changes in changes.chunk_by(|one, next| tree_of(one.0) == tree_of(next.0)) {
             let (tree, mut misses) = (&self.trees[tree_of(changes[0].0)], 0);
@@ -78,34 +130,50 @@ impl Writer {
 
     /// Returns once all that is written would survive a loss of power.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.database.flush()?;
+        self.pinned_bytes += self.database.flush()?.objects_flushed as usize * LEAF_BYTES;
         self.database.check_error()
     }
 
     /// Ends it after an error. Closing a database that cannot flush would abort the process before it says why.
     pub fn abandon(self) {
-        if self.has_changed {
-            std::mem::forget(self);
-        }
+        std::mem::forget(self);
     }
 }
 
 impl Reader {
-    pub fn get(&self, key: &[u8]) -> io::Result<Option<Stored>> {
-        self.0[tree_of(key)].lock().get(key)
+    fn with_tree<T>(&self, tree: usize, read: impl FnOnce(&Mutex<Tree>) -> io::Result<T>) -> io::Result<T> {
+        read(self.0.read().get(tree).ok_or_else(|| io::Error::other("the database could not be opened again"))?)
     }
 
-    /// The records of one tree that are not below `from`.
-    pub fn records(&self, tree: usize, from: &[u8]) -> impl Iterator<Item = io::Result<(Stored, Stored)>> {
-        // Given an upper bound, sled would still walk every later leaf before it ended.
-        let records = self.0[tree].lock().range(from..);
-        records.enumerate().map(|(number, record)| {
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Stored>> {
+        self.with_tree(tree_of(key), |tree| tree.lock().get(key))
+    }
+
+    fn fetch(&self, tree: usize, from: &[u8], count: usize) -> io::Result<VecDeque<(Stored, Stored)>> {
+        self.with_tree(tree, |tree| {
+            // Given an upper bound, sled would still walk every later leaf before it ended.
+            let records = tree.lock().range(from..);
+            let records: VecDeque<_> = records.take(count).collect::<Result<_, _>>()?;
             // An iterator tells the cache of its leaves 32 at a time, and those that it never tells of are never
             // evicted. A lasting handle does tell.
-            if let (Ok((key, _)), 0) = (&record, number % (LEAF_KEYS / 4)) {
-                self.get(key)?;
+            records.iter().step_by(LEAF_KEYS / 4).try_for_each(|(key, _)| tree.lock().get(key).map(drop))?;
+            Ok(records)
+        })
+    }
+
+    /// The records of one tree that are not below `from`. It holds nothing of sled's between two.
+    pub fn records(&self, tree: usize, from: &[u8]) -> impl Iterator<Item = io::Result<(Stored, Stored)>> {
+        let (mut from, mut count, mut fetched) = (Some(from.to_vec()), 2, VecDeque::new());
+        std::iter::from_fn(move || {
+            if fetched.is_empty() {
+                fetched = match self.fetch(tree, &from.take()?, count) {
+                    Ok(fetched) => fetched,
+                    Err(error) => return Some(Err(error)),
+                };
+                from = fetched.get(count - 1).map(|(last, _)| [&last[..], &[0]].concat());
+                count = MAX_FETCH.min(count * 8);
             }
-            record
+            fetched.pop_front().map(Ok)
         })
     }
 }
@@ -118,6 +186,27 @@ mod tests {
         let keys: Vec<_> = numbers.into_iter().map(|number| [&[1], &number.to_be_bytes()[..]].concat()).collect();
         writer.apply(&keys.iter().map(|key| (&key[..], value)).collect::<Vec<_>>()).unwrap();
         writer.flush().unwrap();
+    }
+
+    #[test]
+    fn it_is_reopened_under_a_scan_once_enough_is_pinned_and_notices_another_database() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        let (reader, mut writer) = open(&path).unwrap();
+        writer.set_mark(b"here").unwrap();
+        commit(&mut writer, 0..1_000, Some(&[7; 1_000]));
+        let mut records = reader.records(1, &[]).map(Result::unwrap);
+        assert_eq!(records.by_ref().take(100).count(), 100);
+        writer = writer.unpin(2 << 20).unwrap();
+        assert!(writer.pinned_bytes > 1_000_000);
+        writer = writer.unpin(0).unwrap();
+        assert_eq!((writer.pinned_bytes, records.count()), (0, 900));
+
+        commit(&mut writer, 0..1_000, Some(&[8; 1_000]));
+        fs::rename(&path, directory.path().join("moved")).unwrap();
+        fs::create_dir_all(path.join("metadata")).unwrap();
+        assert!(writer.unpin(0).err().unwrap().to_string().contains("was changed"));
+        assert!(reader.get(&[1]).is_err());
     }
 
     #[test]

@@ -82,6 +82,9 @@ fn read(directory: &Path, name: &str, salt: u64) -> io::Result<(File, Bytes)> {
     };
     // The last record may have been written and never synced. It must not vanish once part of it is in the database.
     file.sync_data()?;
+    // After a failed sync the kernel keeps the pages and calls them clean, so only the disk's own copy is believed.
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
     let bytes = Bytes::from(bytes);
@@ -92,8 +95,11 @@ fn read(directory: &Path, name: &str, salt: u64) -> io::Result<(File, Bytes)> {
 }
 
 impl Log {
-    /// Replaces whatever log the directory holds with an empty one.
+    /// Makes the log of a new database. It replaces only one that has never been written to.
     pub fn create(directory: &Path) -> io::Result<Mark> {
+        if FILES.iter().any(|name| directory.join(name).metadata().is_ok_and(|file| file.len() > BLOCK as u64)) {
+            return Err(damaged("it has a log, but its database is missing or damaged".to_owned()));
+        }
         let (salt, mut label) = (crate::crypto::random(), Vec::new());
         frame(&mut label, salt, LABEL, &[]);
         FILES.iter().try_for_each(|name| write_private(&directory.join(name), &label))?;
@@ -119,7 +125,9 @@ impl Log {
                 bytes.chunks(BLOCK).filter_map(|block| header(block, salt)).find(|it| it.number > number)
             {
                 let later = later.number;
-                return Err(damaged(format!("its log is damaged: record {number} is lost, and {name} holds {later}")));
+                return Err(damaged(format!(
+                    "its log or its database is damaged: record {number} is lost, and {name} holds {later}"
+                )));
             }
         }
         // A torn record may have this number, so it is never used again.
@@ -151,9 +159,12 @@ impl Log {
         self.next
     }
 
-    /// Gives the files' room back. Every record must be in the database.
-    pub fn shrink(&self) -> io::Result<()> {
-        self.files.iter().try_for_each(|file| file.set_len(BLOCK as u64))
+    /// Gives the files' room back. Every record must be in the database. One empty record stays, whose number would
+    /// give away a database that has fallen back to an earlier mark.
+    pub fn close(mut self) -> io::Result<()> {
+        self.append(&[])?;
+        self.files[usize::from(self.next.is_second_file)].set_len(self.offset as u64)?;
+        self.files[usize::from(!self.next.is_second_file)].set_len(BLOCK as u64)
     }
 }
 
@@ -223,6 +234,21 @@ pub mod tests {
             lose_power(directory, &before, &mut random);
         }
         assert!(outcomes.iter().all(|count| *count > 20), "{outcomes:?}");
+    }
+
+    #[test]
+    fn a_closed_log_opens_only_from_the_last_mark() {
+        let directory = tempfile::tempdir().unwrap();
+        let (mut log, _) = Log::open(directory.path(), Log::create(directory.path()).unwrap()).unwrap();
+        let mut marks = vec![log.switch()];
+        for _ in 0..3 {
+            log.append(b"in the database").unwrap();
+            marks.push(log.switch());
+        }
+        log.close().unwrap();
+        assert_eq!(Log::open(directory.path(), marks.pop().unwrap()).unwrap().1, [Bytes::new()]);
+        assert!(marks.into_iter().all(|mark| Log::open(directory.path(), mark).is_err()));
+        assert!(Log::create(directory.path()).is_err());
     }
 
     #[test]

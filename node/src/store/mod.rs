@@ -13,7 +13,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
@@ -35,10 +35,9 @@ const KEY_FILE: &str = "node.key";
 const DATABASE: &str = "db";
 
 /// With this many answers in a sync, the next waits for more: a sync costs as much CPU as several requests.
-const CROWD: usize = 16;
-/// It waits this long at a time, while requests keep coming.
-const LINGER: Duration = Duration::from_micros(200);
-const MAX_LINGERS: usize = 4;
+const CROWD: usize = 8;
+/// It waits no longer than this, and the rest of another thread's time slice.
+const MAX_LINGER: Duration = Duration::from_millis(1);
 
 /// Told why the disk can no longer be trusted.
 pub type OnFailure = Arc<dyn Fn(String) + Send + Sync>;
@@ -191,11 +190,13 @@ fn drain(
     }
 }
 
+/// Lets the threads that share this core take the requests that are ready. With a core to spare it returns at once.
 fn linger(journal: &Journal) {
-    for _ in 0..MAX_LINGERS {
+    let began = Instant::now();
+    loop {
         let before = journal.waiting();
-        std::thread::sleep(LINGER);
-        if journal.waiting() == before {
+        std::thread::yield_now();
+        if journal.waiting() == before || began.elapsed() >= MAX_LINGER {
             return;
         }
     }
@@ -278,11 +279,13 @@ mod tests {
     }
 
     #[test]
-    fn an_emptied_database_is_a_new_node_even_beside_the_old_key() {
+    fn a_lost_database_is_refused_beside_its_log_and_is_a_new_node_beside_the_old_key() {
         let directory = tempfile::tempdir().unwrap();
         let id_after_opening = || open(directory.path()).inspect(Store::close).unwrap().id;
         let first = id_after_opening();
         fs::remove_dir_all(directory.path().join(DATABASE)).unwrap();
+        assert!(complaint(directory.path()).contains("its database is missing or damaged"));
+        log::FILES.iter().for_each(|name| fs::remove_file(directory.path().join(name)).unwrap());
         assert_ne!(id_after_opening(), first);
     }
 

@@ -3,6 +3,7 @@
 //! A checkpoint need not be atomic: the database's mark moves only at its end, and replaying the log from the old mark
 //! sets every key that the checkpoint may have touched.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -25,9 +26,11 @@ pub struct Limits {
     pub turn_bytes: usize,
     /// Or at this age, so that a quiet node holds little.
     pub age: Duration,
-    /// A checkpoint flushes after this many keys or bytes, since sled cannot evict a leaf that it has yet to flush.
+    /// A checkpoint flushes after this many keys or bytes, which bounds what sled serialises at once.
     pub slice_keys: usize,
     pub slice_bytes: usize,
+    /// The database is reopened after a checkpoint, once it holds this much that it cannot evict.
+    pub pinned_bytes: usize,
 }
 
 pub struct Engine {
@@ -51,7 +54,13 @@ enum Progress {
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { turn_bytes: 64 << 20, age: Duration::from_secs(30), slice_keys: 8_192, slice_bytes: 4 << 20 }
+        Limits {
+            turn_bytes: 64 << 20,
+            age: Duration::from_secs(30),
+            slice_keys: 8_192,
+            slice_bytes: 4 << 20,
+            pinned_bytes: 96 << 20,
+        }
     }
 }
 
@@ -78,13 +87,48 @@ fn checkpoint(
 }
 
 /// Brings the database up to date with the log, which is made if the database is new.
-fn recover(directory: &Path, database: &mut database::Writer, limits: Limits) -> io::Result<Log> {
+fn recover(directory: &Path, database: database::Writer, limits: Limits) -> io::Result<(Log, database::Writer)> {
     let mark = match database.mark()? {
         Some(mark) => codec::decode(&mark).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?,
         None => Log::create(directory)?,
     };
     let (mut log, batches) = Log::open(directory, mark)?;
-    checkpoint(database, (&batches, log.switch()), limits, |_| Ok(())).map(|()| log)
+    let database = finish_checkpoint(database, (&batches, log.switch()), limits, |_| Ok(()))?;
+    Ok((log, database))
+}
+
+fn finish_checkpoint(
+    mut database: database::Writer,
+    turn: (&[Bytes], Mark),
+    limits: Limits,
+    report: impl FnMut(f64) -> io::Result<()>,
+) -> io::Result<database::Writer> {
+    match checkpoint(&mut database, turn, limits, report) {
+        Ok(()) => Ok(database),
+        Err(error) => {
+            database.abandon();
+            Err(error)
+        }
+    }
+}
+
+/// Makes each checkpoint that falls `due`, until the engine has gone.
+fn checkpoint_each(
+    due: mpsc::Receiver<(Arc<Layer>, Mark)>,
+    mut database: database::Writer,
+    (reader, limits): (&Reader, Limits),
+    reports: &mpsc::Sender<Progress>,
+) -> io::Result<()> {
+    for (layer, mark) in due {
+        database = finish_checkpoint(database, (&layer.batches(), mark), limits, |done| {
+            let _ = reports.send(Progress::Partial(done));
+            Ok(())
+        })?;
+        drop((layer, reader.layers.lock().pop()));
+        database = database.unpin(limits.pinned_bytes)?;
+        let _ = reports.send(Progress::Done);
+    }
+    Ok(())
 }
 
 fn checkpointer_failed<E>(_: E) -> io::Error {
@@ -99,34 +143,22 @@ impl Engine {
         on_read_failure: OnError,
         on_write_failure: OnError,
     ) -> io::Result<(Arc<Reader>, Engine)> {
-        let (stored, mut database) = database::open(&directory.join(DATABASE))?;
-        let log = match recover(directory, &mut database, limits) {
-            Ok(log) => log,
-            Err(error) => {
-                database.abandon();
-                return Err(error);
-            }
-        };
+        // The database's own lock is let go whenever it is reopened.
+        let lock = File::open(directory)?;
+        lock.try_lock()?;
+        let (stored, database) = database::open(&directory.join(DATABASE))?;
+        let (log, database) = recover(directory, database, limits)?;
         let layer = Arc::new(Layer::default());
         let layers = Mutex::new(vec![layer.clone()]);
         let reader = Arc::new(Reader { layers, database: stored, on_failure: on_read_failure });
-        let ((checkpoints, due), (reporter, reports)) = (mpsc::channel::<(Arc<Layer>, Mark)>(), mpsc::channel());
+        let ((checkpoints, due), (reporter, reports)) = (mpsc::channel(), mpsc::channel());
         let checkpointer = std::thread::Builder::new().name("checkpointer".to_owned()).spawn({
             let reader = reader.clone();
             move || {
-                let report = |progress| _ = reporter.send(progress);
-                for (layer, mark) in due {
-                    let partial = |done| {
-                        report(Progress::Partial(done));
-                        Ok(())
-                    };
-                    if let Err(error) = checkpoint(&mut database, (&layer.batches(), mark), limits, partial) {
-                        on_write_failure(&error);
-                        return database.abandon();
-                    }
-                    reader.layers.lock().pop();
-                    report(Progress::Done);
+                if let Err(error) = checkpoint_each(due, database, (&reader, limits), &reporter) {
+                    on_write_failure(&error);
                 }
+                drop(lock);
             }
         })?;
         let (turn_began, progress) = (Instant::now(), Progress::Done);
@@ -185,7 +217,7 @@ impl Engine {
         self.await_checkpoint(|_| false)?;
         drop(self.checkpoints);
         self.checkpointer.join().map_err(checkpointer_failed)?;
-        self.log.shrink()
+        self.log.close()
     }
 }
 

@@ -8,7 +8,13 @@ use super::*;
 use crate::store::log::tests::{files, lose_power};
 use crate::store::log::{BLOCK, FILES};
 
-const SMALL: Limits = Limits { turn_bytes: 6 * BLOCK, age: Duration::MAX, slice_keys: 100, slice_bytes: 1 << 20 };
+const SMALL: Limits = Limits {
+    turn_bytes: 6 * BLOCK,
+    age: Duration::MAX,
+    slice_keys: 100,
+    slice_bytes: 1 << 20,
+    pinned_bytes: 400 << 10,
+};
 
 fn open(directory: &Path) -> io::Result<(Arc<Reader>, Engine)> {
     Engine::open(directory, SMALL, Box::new(|error| panic!("{error}")), Box::new(|error| panic!("{error}")))
@@ -86,7 +92,7 @@ fn it_reads_like_a_plain_map_through_checkpoints_stops_and_losses_of_power() {
         drop(reader);
         if life % 4 == 0 {
             engine.close().unwrap();
-            assert!(files(directory).iter().all(|file| file.len() == BLOCK));
+            assert!(files(directory).iter().all(|file| file.len() <= 2 * BLOCK));
             in_doubt = Changes::default();
             continue;
         }
