@@ -48,7 +48,7 @@ enum Experiment {
     LongLabels,
     /// 100,000 keys borrow at once
     Borrowing,
-    /// A million open reservations
+    /// 100,000 open reservations, and so a million; a node refuses more than about three million
     Reservations,
     /// With 100,000 budgets in use: queries, ledger pages, commands, start-up, and a node that joins
     Stored,
@@ -244,8 +244,7 @@ impl Untuned {
             Experiment::Matching => 5,
             Experiment::LongLabels => 400,
             Experiment::Patterns => scaled(1e3),
-            Experiment::Refusals | Experiment::Borrowing | Experiment::Stored => scaled(1e5),
-            Experiment::Reservations => scaled(1e6),
+            Experiment::Refusals | Experiment::Borrowing | Experiment::Reservations | Experiment::Stored => scaled(1e5),
         }
     }
 
