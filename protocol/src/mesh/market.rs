@@ -214,7 +214,9 @@ impl Mesh {
                     standing
                 }
                 None => {
-                    let balance = slot.idle_share(terms, own);
+                    // A write-off may exceed a lowered limit. But a debtor reports, and a guessed debt would only
+                    // hold back what claims are due.
+                    let balance = slot.idle_share(terms, own).max(Tokens::ZERO);
                     let spent = if scale.is_stock { Tokens::ZERO } else { terms.rule(slot).capacity(own) - balance };
                     KeyStanding {
                         balance: balance.approximately(),

@@ -21,6 +21,7 @@ fn seeds_that_found_bugs_pass() {
         ("stock", 35_270, "a guess made at a waiter's last try was never looked at again"),
         ("stock", 39_464, "a node that joined after a reset took recovered units for lost"),
         ("rates", 95_172, "a crumb meant for the first claim went to and fro between two later ones"),
+        ("stock", 26_235, "units were held back for a silent peer that was only guessed to be in debt"),
         ("stock", 274, "units from a retired member outlived their write-off"),
         ("stock", 472, "one slow clock ended a write-off early"),
         ("stock", 954, "a repeated adjustment reported a part of its amount"),
