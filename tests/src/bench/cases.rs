@@ -24,7 +24,7 @@ const PIPELINE: usize = 32;
 const SLOW: u64 = 60;
 const FAST: u64 = 600;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Case {
     Check,
     Batch,

@@ -12,7 +12,6 @@ mod soak;
 mod untuned;
 mod wire;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -34,8 +33,11 @@ pub struct Bench {
     /// Which to run [default: all]
     rows: Vec<Row>,
     /// How long each server is saturated. Warming it up and timing its latency take as long again
-    #[arg(long, default_value = "3s", value_parser = parse_span)]
+    #[arg(long, default_value = "2s", value_parser = parse_span)]
     duration: Span,
+    /// How often a row's servers are measured, in turn. Each one's median round is shown
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
     /// Multiplies the one and the ten million keys of in-process, memory and tail
     #[arg(long, default_value_t = 1.0, value_parser = parse_scale)]
     scale: f64,
@@ -131,8 +133,7 @@ impl Target {
 struct Run<'a> {
     bench: &'a Bench,
     cores: Cores,
-    /// A case that several rows share is measured once.
-    measured: BTreeMap<Case, Option<Figures>>,
+
     findings: Findings,
     failures: usize,
 }
@@ -151,27 +152,38 @@ impl Run<'_> {
         outcome.ok()
     }
 
-    async fn figures(&mut self, case: Case) -> Option<Figures> {
-        if !self.measured.contains_key(&case) {
-            let outcome = case.measure(self.bench, self.cores).await;
-            let figures = self.survive(&case.name(), outcome);
-            self.measured.insert(case, figures);
+    /// A machine's speed drifts, so the cases take turns. One that fails or is missing is left out.
+    async fn in_turn(&mut self, cases: Vec<Case>) -> Vec<(Case, Figures)> {
+        let mut rounds: Vec<(Case, Vec<Figures>)> = cases.into_iter().map(|case| (case, Vec::new())).collect();
+        for round in 0..usize::from(self.bench.rounds) {
+            for (case, figures) in rounds.iter_mut().filter(|(_, figures)| figures.len() == round) {
+                let outcome = case.measure(self.bench, self.cores).await;
+                figures.extend(self.survive(&case.name(), outcome));
+            }
         }
-        self.measured[&case].clone()
+        rounds.into_iter().filter_map(|(case, figures)| Some((case, median(figures)?))).collect()
+    }
+
+    async fn in_process(&mut self, keys: u64) -> anyhow::Result<Vec<Figures>> {
+        let mut rounds: [Vec<Figures>; 3] = Default::default();
+        for round in 0..usize::from(self.bench.rounds) {
+            let ours = in_process::ours(self.cores, keys).await?;
+            let is_there = rounds[2].len() == round;
+            let governor = is_there.then(|| self.survive("governor", in_process::governor(self.cores, keys)));
+            rounds.iter_mut().zip(ours.into_iter().chain(governor.flatten())).for_each(|(all, one)| all.push(one));
+        }
+        let group: Vec<Figures> = rounds.into_iter().filter_map(median).collect();
+        if let Some(governor) = group.get(2) {
+            Target::Faster(1.0).judge(&group[0], governor, &mut self.findings);
+        }
+        Target::Faster(1.7).judge(&group[1], &group[0], &mut self.findings);
+        Ok(group)
     }
 
     async fn row(&mut self, row: Row) -> anyhow::Result<Vec<Figures>> {
-        let (cores, million, mut group) = (self.cores, (1e6 * self.bench.scale) as u64, Vec::<Figures>::new());
+        let (cores, million) = (self.cores, (1e6 * self.bench.scale) as u64);
         match row {
-            Row::InProcess => {
-                let [one, two] = in_process::ours(cores, million).await?;
-                let governor = self.survive("governor", in_process::governor(cores, million));
-                if let Some(governor) = &governor {
-                    Target::Faster(1.0).judge(&one, governor, &mut self.findings);
-                }
-                Target::Faster(1.7).judge(&two, &one, &mut self.findings);
-                group.extend([one, two].into_iter().chain(governor));
-            }
+            Row::InProcess => return self.in_process(million).await,
             Row::Memory => {
                 many_keys::memory(cores, million, true, &mut self.findings).await?;
                 many_keys::memory(cores, 10 * million, false, &mut self.findings).await?;
@@ -179,19 +191,26 @@ impl Run<'_> {
             Row::Tail => many_keys::tail(cores, 10 * million, self.bench.duration.into(), &mut self.findings).await?,
             _ => {}
         }
+        let mut cases = Vec::new();
+        for case in row.comparisons().into_iter().flat_map(|(ours, other, _)| [ours, other]) {
+            cases.extend(Some(case).filter(|case| !cases.contains(case)));
+        }
+        let measured = self.in_turn(cases).await;
+        let figures = |wanted| measured.iter().find(|(case, _)| *case == wanted).map(|(_, figures)| figures);
         for (ours, other, target) in row.comparisons() {
-            let pair = [self.figures(ours).await, self.figures(other).await];
-            if let [Some(ours), Some(other)] = &pair {
+            if let (Some(ours), Some(other)) = (figures(ours), figures(other)) {
                 target.judge(ours, other, &mut self.findings);
             }
-            for figures in pair.into_iter().flatten() {
-                if group.iter().all(|shown| shown.name != figures.name) {
-                    group.push(figures);
-                }
-            }
         }
-        Ok(group)
+        Ok(measured.into_iter().map(|(_, figures)| figures).collect())
     }
+}
+
+/// The round whose throughput was in the middle.
+fn median(mut rounds: Vec<Figures>) -> Option<Figures> {
+    rounds.sort_by(|one, other| one.per_second.total_cmp(&other.per_second));
+    let middle = rounds.len() / 2;
+    rounds.into_iter().nth(middle)
 }
 
 impl Bench {
@@ -201,9 +220,9 @@ impl Bench {
         if cfg!(debug_assertions) {
             println!("This is a debug build, so its figures mean nothing.");
         }
-        let (measured, findings) = Default::default();
+
         let (mut run, mut groups) =
-            (Run { bench: &self, cores: Cores::claim()?, measured, findings, failures: 0 }, vec![]);
+            (Run { bench: &self, cores: Cores::claim()?, findings: Findings::default(), failures: 0 }, vec![]);
         for row in if self.rows.is_empty() { Row::value_variants() } else { &self.rows } {
             let value = row.to_possible_value().expect("no row is hidden");
             let (title, outcome) = (value.get_help().cloned().unwrap_or_default().to_string(), run.row(*row).await);

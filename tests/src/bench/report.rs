@@ -27,16 +27,13 @@ pub struct Group {
 }
 
 pub fn print_table(groups: &[Group]) -> anyhow::Result<()> {
-    let mut rows: Vec<Vec<String>> = Vec::new();
-    for figures in groups.iter().flat_map(|group| &group.figures) {
-        let Figures { name, cpu, per_second, latency } = figures;
-        if rows.iter().all(|row| row[0] != *name) {
-            let busy = format!("{:.0}%", cpu * per_second / 1e4);
-            let mut row = vec![name.clone(), format!("{cpu:.2}µs"), format!("{per_second:.0}"), busy];
-            row.extend(latency.iter().flatten().map(|latency| format!("{latency:.1?}")));
-            rows.push(row);
-        }
-    }
+    let row = |Figures { name, cpu, per_second, latency }: &Figures| {
+        let busy = format!("{:.0}%", cpu * per_second / 1e4);
+        let mut row = vec![name.clone(), format!("{cpu:.2}µs"), format!("{per_second:.0}"), busy];
+        row.extend(latency.iter().flatten().map(|latency| format!("{latency:.1?}")));
+        row
+    };
+    let rows = groups.iter().flat_map(|group| &group.figures).map(row);
     output::table(&["server", "cpu each", "a second", "core used", "p50", "p99", "p99.9"], rows)
 }
 

@@ -7,7 +7,8 @@ async fn the_benchmark_measures_us_and_the_floors_and_skips_a_missing_peer() {
     let directory = tempfile::tempdir().unwrap();
     let mut bench = Command::new(env!("CARGO_BIN_EXE_quotamesh-tests"));
     bench.current_dir(&directory).env("QUOTAMESH_BIN", quotamesh_tests::binary()).kill_on_drop(true);
-    bench.args("bench check grpc --duration 200ms --chart chart.svg --throttlecrab absent --redis absent".split(' '));
+    bench.args("bench check grpc --duration 200ms --rounds 1 --chart chart.svg".split(' '));
+    bench.args(["--throttlecrab", "absent", "--redis", "absent"]);
     let output = bench.output().await.unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
