@@ -39,7 +39,7 @@ pub struct Engine {
     layer: Arc<Layer>,
     turn_began: Instant,
     reader: Arc<Reader>,
-    checkpoints: mpsc::Sender<(Arc<Layer>, Mark)>,
+    checkpoints: mpsc::Sender<(Arc<Layer>, Mark, Next)>,
     reports: mpsc::Receiver<Progress>,
     progress: Progress,
     checkpointer: JoinHandle<()>,
@@ -50,6 +50,13 @@ enum Progress {
     /// The fraction of the checkpoint's keys that are in the database.
     Partial(f64),
     Done,
+}
+
+/// What follows a checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+enum Next {
+    Turn,
+    Stop,
 }
 
 impl Default for Limits {
@@ -114,19 +121,23 @@ fn finish_checkpoint(
 
 /// Makes each checkpoint that falls `due`, until the engine has gone.
 fn checkpoint_each(
-    due: mpsc::Receiver<(Arc<Layer>, Mark)>,
+    due: mpsc::Receiver<(Arc<Layer>, Mark, Next)>,
     mut database: database::Writer,
     (reader, limits): (&Reader, Limits),
     reports: &mpsc::Sender<Progress>,
 ) -> io::Result<()> {
-    for (layer, mark) in due {
+    for (layer, mark, next) in due {
         database = finish_checkpoint(database, (&layer.batches(), mark), limits, |done| {
             let _ = reports.send(Progress::Partial(done));
             Ok(())
         })?;
-        drop((layer, reader.layers.lock().pop()));
-        database = database.unpin(limits.pinned_bytes)?;
+        reader.layers.lock().pop();
+        // The last reference, so that readers do not wait while it is freed.
+        drop(layer);
         let _ = reports.send(Progress::Done);
+        if next == Next::Turn {
+            database = database.unpin(limits.pinned_bytes)?;
+        }
     }
     Ok(())
 }
@@ -136,7 +147,8 @@ fn checkpointer_failed<E>(_: E) -> io::Error {
 }
 
 impl Engine {
-    /// `on_write_failure` is told at once if a checkpoint fails. Commits fail from then on.
+    /// `on_write_failure` is told at once if a checkpoint fails. [`Engine::make_room`] then fails before the log
+    /// is written over.
     pub fn open(
         directory: &Path,
         limits: Limits,
@@ -189,7 +201,7 @@ impl Engine {
         let full = self.log.turn_bytes() as f64 / self.limits.turn_bytes as f64;
         self.await_checkpoint(|done| full < 0.5 + done / 2.0)?;
         let is_old = full > 0.0 && self.turn_began.elapsed() >= self.limits.age;
-        if self.progress == Progress::Done && (full >= 1.0 || is_old) { self.end_turn() } else { Ok(()) }
+        if self.progress == Progress::Done && (full >= 1.0 || is_old) { self.end_turn(Next::Turn) } else { Ok(()) }
     }
 
     fn await_checkpoint(&mut self, is_enough: impl Fn(f64) -> bool) -> io::Result<()> {
@@ -203,17 +215,17 @@ impl Engine {
         Ok(())
     }
 
-    fn end_turn(&mut self) -> io::Result<()> {
+    fn end_turn(&mut self, next: Next) -> io::Result<()> {
         let ended = std::mem::take(&mut self.layer);
         self.reader.layers.lock().insert(0, self.layer.clone());
         (self.turn_began, self.progress) = (Instant::now(), Progress::Partial(0.0));
-        self.checkpoints.send((ended, self.log.switch())).map_err(checkpointer_failed)
+        self.checkpoints.send((ended, self.log.switch(), next)).map_err(checkpointer_failed)
     }
 
     /// Moves everything into the database, and empties the log.
     pub fn close(mut self) -> io::Result<()> {
         self.await_checkpoint(|_| false)?;
-        self.end_turn()?;
+        self.end_turn(Next::Stop)?;
         self.await_checkpoint(|_| false)?;
         drop(self.checkpoints);
         self.checkpointer.join().map_err(checkpointer_failed)?;

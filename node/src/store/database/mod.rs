@@ -1,5 +1,7 @@
 //! The ordered map on disk. No other module names sled.
 
+mod mending;
+
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -9,6 +11,8 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use quotamesh_protocol::disk::Change;
+
+use self::mending::{COOKIE, METADATA};
 
 /// A flush rewrites each leaf that it touches, so leaves are small.
 const LEAF_KEYS: usize = 64;
@@ -59,12 +63,13 @@ pub fn tree_of(key: &[u8]) -> usize {
 
 impl Writer {
     fn open(path: &Path, reader: Reader, handles: &mut Vec<Mutex<Tree>>) -> io::Result<Writer> {
+        mending::mend(path)?;
         // With no timer at all, sled would flush whenever an iterator is dropped; so it gets one that never fires.
         let never = Some(usize::MAX);
         let config = sled::Config::new().path(path).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1);
         let database = config.flush_every_ms(never).open()?;
         // sled cannot open without this file, and does not sync it.
-        File::open(path.join("durability_cookie"))?.sync_all()?;
+        File::open(path.join(COOKIE))?.sync_all()?;
         let trees: Vec<Tree> = (0..TREES).map(|space| database.open_tree([space as u8])).collect::<Result<_, _>>()?;
         *handles = trees.iter().cloned().map(Mutex::new).collect();
         Ok(Writer { path: path.to_owned(), reader, trees, database, pinned_bytes: 0 })
@@ -73,7 +78,7 @@ impl Writer {
     /// sled never evicts a leaf that it has written, so its memory would grow to the size of the data. Past `most`
     /// bytes of those, this closes it and opens it again, while readers wait. All must have been flushed.
     pub fn unpin(self, most: usize) -> io::Result<Writer> {
-        let metadata = fs::read_dir(self.path.join("metadata"))?.flatten();
+        let metadata = fs::read_dir(self.path.join(METADATA))?.flatten();
         let metadata: u64 = metadata.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
         if self.pinned_bytes <= most.max(metadata as usize * PINNED_FOR_METADATA) {
             return Ok(self);
@@ -180,6 +185,8 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     fn commit(writer: &mut Writer, numbers: impl IntoIterator<Item = u32>, value: Option<&[u8]>) {
@@ -204,9 +211,48 @@ mod tests {
 
         commit(&mut writer, 0..1_000, Some(&[8; 1_000]));
         fs::rename(&path, directory.path().join("moved")).unwrap();
-        fs::create_dir_all(path.join("metadata")).unwrap();
+        fs::create_dir_all(path.join(METADATA)).unwrap();
         assert!(writer.unpin(0).err().unwrap().to_string().contains("was changed"));
         assert!(reader.get(&[1]).is_err());
+    }
+
+    #[test]
+    fn it_keeps_its_data_after_a_crash_at_any_step_of_an_opening() {
+        for steps in 0..=3 {
+            let directory = tempfile::tempdir().unwrap();
+            let (path, metadata) = (directory.path(), directory.path().join(METADATA));
+            let files = || {
+                let paths = fs::read_dir(&metadata).unwrap().map(|file| file.unwrap().path());
+                paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect::<BTreeMap<_, _>>()
+            };
+            commit(&mut open(path).unwrap().1, 0..500, Some(&[1]));
+            commit(&mut open(path).unwrap().1, 500..1_000, Some(&[1]));
+            let before = files();
+            drop(open(path).unwrap());
+            // With its new snapshot in place, sled removes the old log, then the old snapshot, and starts a new log.
+            let is = |kind, path: &Path| path.file_name().unwrap().to_str().unwrap().starts_with(kind);
+            if steps < 3 {
+                files().keys().filter(|path| is("log", path)).for_each(|path| fs::remove_file(path).unwrap());
+            }
+            for (path, bytes) in before {
+                if (steps < 1 && is("log", &path)) || (steps < 2 && is("snapshot", &path)) {
+                    fs::write(path, bytes).unwrap();
+                }
+            }
+            for round in 1..=2 {
+                let (reader, mut writer) = open(path).unwrap();
+                assert_eq!(reader.records(1, &[]).count(), 1_000 * round, "after {steps} steps");
+                assert_eq!(files().keys().filter(|path| is("snapshot", path)).count(), 1, "after {steps} steps");
+                commit(&mut writer, 1_000..2_000, Some(&[2]));
+            }
+        }
+    }
+
+    #[test]
+    fn it_opens_after_a_crash_in_its_very_first_opening() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join(COOKIE), []).unwrap();
+        assert_eq!(open(directory.path()).unwrap().0.records(1, &[]).count(), 0);
     }
 
     #[test]
