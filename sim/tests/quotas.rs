@@ -299,27 +299,34 @@ fn adjust_partly(story: &mut Story, change: Change) -> [usize; 2] {
 }
 
 #[test]
-fn an_adjustment_is_finished_by_the_heir_of_a_node_that_did_a_part() {
-    for (change, asked, used) in [(Change::Import(70), 70, 80), (Change::Credit(8), 8, 2)] {
+fn an_adjustment_that_was_partly_done_is_finished_whichever_node_is_drained() {
+    let changes = [(Change::Import(70), 70, 80), (Change::Credit(8), 8, 2), (Change::Reset, 10, 0)];
+    for ((change, asked, used), leaver) in changes.into_iter().flat_map(|change| [(change, 0), (change, 1)]) {
         let mut story = Story::new(2, "budget = '90/month'");
         assert!(story.check(0, 5).is_allowed() && story.check(1, 5).is_allowed());
-        let [first, last] = adjust_partly(&mut story, change);
+        let places = adjust_partly(&mut story, change);
         assert!(![10, used].contains(&story.used()));
-        story.0.world.submit(Entry::Drain(story.0.world.hosts[first].id));
+        story.0.world.submit(Entry::Drain(story.0.world.hosts[places[leaver]].id));
         story.pass(5_000);
-        assert_eq!((story.adjust(last, "it", change).unwrap().amount, story.used()), (asked, used));
-        assert!(story.adjust(last, "it", change).unwrap().is_repeat);
+        let heir = places[1 - leaver];
+        assert_eq!((story.adjust(heir, "it", change).unwrap().amount, story.used()), (asked, used), "{change:?}");
+        assert!(story.adjust(heir, "it", change).unwrap().is_repeat);
     }
 }
 
 #[test]
-fn an_import_that_its_last_node_left_unfinished_says_so() {
-    let mut story = Story::new(2, "budget = '90/month'");
-    let [first, last] = adjust_partly(&mut story, Change::Import(70));
-    story.0.world.submit(Entry::Drain(story.0.world.hosts[last].id));
-    story.pass(5_000);
-    let outcome = story.adjust(first, "it", Change::Import(70));
-    assert!(matches!(&outcome, Err(Failed::Conflict(why)) if why.contains("45 of this import of 70")), "{outcome:?}");
+fn what_a_lost_node_may_have_done_of_an_adjustment_is_not_done_again_by_its_replacement() {
+    for (change, shown) in [(Change::Import(70), "50 of this import"), (Change::Credit(12), "10 of this credit")] {
+        let mut story = Story::new(3, "budget = '90/month'");
+        assert!((0..3).all(|node| story.check(node, 5).is_allowed()));
+        assert!(!story.adjust(0, "it", change).unwrap().is_repeat);
+        story.retire((0..3).max_by_key(|node| story.0.world.hosts[*node].id).unwrap());
+        story.0.world.start(3);
+        assert!(story.0.world.submit(Entry::Join(story.0.world.identity(3))));
+        story.pass(10_000);
+        let outcome = story.adjust(3, "it", change);
+        assert!(matches!(&outcome, Err(Failed::Conflict(why)) if why.contains(shown)), "{outcome:?}");
+    }
 }
 
 #[test]
@@ -347,6 +354,23 @@ fn a_node_that_joins_after_a_reset_can_have_all_that_was_recovered() {
     let decision = story.check(3, 89);
     assert_eq!((decision.refusal, decision.limits[0].remaining), (None, 1));
     assert_eq!(story.exhaust(&[3]), 1);
+}
+
+#[test]
+fn a_rush_of_waiters_is_taken_on_in_parts_and_all_are_served() {
+    const KEYS: usize = 5_000;
+    let mut story = Story::new(2, "rate = '60/min'\nmax_wait = '10s'");
+    let (sender, outcomes) = mpsc::channel::<Result<Decision, Invalid>>();
+    for key in 0..KEYS {
+        let (org, sender) = (key.to_string(), sender.clone());
+        let charges = &[Charge { resource: "it", labels: &[("org", &org)], amount: 50 }];
+        let reply = || Box::new(move |outcome| _ = sender.send(outcome)) as _;
+        let at_once = story.limiter(0).check(story.0.world.now(0), &Request { charges, ..Request::default() }, reply);
+        assert_eq!(at_once, Ok(None));
+    }
+    story.0.world.attend(0);
+    story.pass(1_000);
+    assert_eq!(outcomes.try_iter().filter(|outcome| outcome.as_ref().is_ok_and(Decision::is_allowed)).count(), KEYS);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //!
 //! Every member is first asked what it has done under the id. Then they are visited in the order of their
 //! ids, and each does its part once and remembers it. So a repeat, at any node and even at the same time,
-//! finishes what is left and adds nothing.
+//! finishes what is left and adds nothing. Usage moves when members change, so after that each may do another part.
 
 use serde::{Deserialize, Serialize};
 
@@ -81,11 +81,23 @@ pub(crate) struct Part {
     is_last: bool,
 }
 
+/// A part as its node remembers it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    part: Part,
+    roll: Digest,
+    /// How many members had been lost by then.
+    losses: usize,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Survey {
     /// With the parts of the nodes that it took over from.
     done: Option<Part>,
+    /// Under the present roll.
     has_done_its_own: bool,
+    /// A member has been lost since one of those parts, and with it any record of what it did.
+    is_in_doubt: bool,
     settled: u64,
     sent_to_retired: Tokens,
 }
@@ -118,6 +130,10 @@ fn roll(charter: &Charter, limit: LimitId) -> Digest {
     let write_offs = charter.limits.get(&limit).map(|active| active.write_offs.len());
     let members: Vec<_> = charter.members.iter().map(|(id, member)| (id, member.draining)).collect();
     digest(&(members, &charter.fenced, write_offs))
+}
+
+fn losses(charter: &Charter) -> usize {
+    charter.fenced.len() - charter.drained.len()
 }
 
 impl Change {
@@ -197,7 +213,7 @@ impl Order {
     }
 
     /// What has been done here already, by this node and by those that it took over from, with who did it.
-    fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Vec<(NodeId, Part)>, Failed> {
+    fn done_at(&self, desk: &Desk, charter: &Charter) -> Result<Vec<(NodeId, Receipt)>, Failed> {
         // A part that is on its way to an heir could be counted twice, or not at all.
         let is_handing_on = |member: &Member| member.draining && !charter.is_drained(member.identity.id);
         if self.roll != roll(charter, self.limit)
@@ -207,11 +223,15 @@ impl Order {
             return Err(members_changing());
         }
         let (identity, content) = self.digests();
-        let part = |record: Record| match record.body {
-            Body::Adjustment(part) if record.content == content => Ok((record.id.node, part)),
+        let receipt = |record: Record| match record.body {
+            Body::Adjustment(receipt) if record.content == content => Ok((record.id.node, receipt)),
             _ => Err(Invalid::ReusedId.into()),
         };
-        desk.find(identity).map(part).collect()
+        desk.find(identity).map(receipt).collect()
+    }
+
+    fn own_part(&self, receipts: &[(NodeId, Receipt)], node: NodeId) -> Option<Part> {
+        receipts.iter().find(|(by, receipt)| *by == node && receipt.roll == self.roll).map(|(_, receipt)| receipt.part)
     }
 
     /// Does this node's part. Gives it, and the change in usage.
@@ -308,7 +328,7 @@ impl Limiter {
                 Ok(mut surveys) => {
                     let charter = limiter.charter.load();
                     surveys.sort_by_key(|(node, _)| !is_draining(&charter, *node));
-                    limiter.walk(now, Walk::after(order, &surveys, done));
+                    limiter.set_out(now, order, &surveys, done);
                 }
                 Err(failed) => done(Err(failed)),
             }
@@ -323,8 +343,21 @@ impl Limiter {
         responses.into_iter().map(survey).collect()
     }
 
+    fn set_out(&self, now: Now, order: Order, surveys: &[(NodeId, Survey)], done: Done<Adjusted>) {
+        let walk = Walk::after(order, surveys, &self.charter.load(), done);
+        let (shown, change) = (walk.adjusted.amount, walk.order.adjustment.change);
+        if !walk.adjusted.is_repeat && shown < change.most() && surveys.iter().any(|(_, survey)| survey.is_in_doubt) {
+            return (walk.done)(Err(Failed::Conflict(format!(
+                "the members show {shown} of this {}, and one that may have done the rest has been lost; \
+                 check the key's usage, and adjust what is missing under a new id",
+                change.as_str()
+            ))));
+        }
+        self.walk(now, walk);
+    }
+
     fn walk(&self, now: Now, mut walk: Walk) {
-        let Some(node) = walk.ahead.pop() else { return walk.end() };
+        let Some(node) = walk.ahead.pop() else { return (walk.done)(Ok(walk.adjusted)) };
         let instruction = Instruction {
             most: walk.order.adjustment.change.most().saturating_sub(walk.adjusted.amount),
             beyond_usage: walk.beyond_usage,
@@ -347,13 +380,12 @@ impl Limiter {
 
     pub(super) fn survey(&self, order: &Order) -> Result<Survey, Failed> {
         let charter = self.charter.load();
-        let parts = order.done_at(&self.desk.lock(), &charter)?;
-        let has_done_its_own = parts.iter().any(|(node, _)| *node == self.id);
-        let done = parts.into_iter().map(|(_, part)| part).reduce(Part::plus);
+        let receipts = order.done_at(&self.desk.lock(), &charter)?;
         let is_retired = |node: NodeId| !charter.members.contains_key(&node);
         let read = |slot: &Slot| Survey {
-            done,
-            has_done_its_own,
+            done: receipts.iter().map(|(_, receipt)| receipt.part).reduce(Part::plus),
+            has_done_its_own: order.own_part(&receipts, self.id).is_some(),
+            is_in_doubt: receipts.iter().any(|(_, receipt)| receipt.losses != losses(&charter)),
             settled: slot.settled(),
             sent_to_retired: slot.sent_to(is_retired),
         };
@@ -362,13 +394,14 @@ impl Limiter {
 
     pub(super) fn adjust_here(&self, now: Now, order: &Order, instruction: &Instruction) -> Result<Part, Failed> {
         let (charter, mut desk) = (self.charter.load(), self.desk.lock());
-        if let Some((_, part)) = order.done_at(&desk, &charter)?.into_iter().find(|(node, _)| *node == self.id) {
+        let receipts = order.done_at(&desk, &charter)?;
+        if let Some(part) = order.own_part(&receipts, self.id) {
             return Ok(part);
         }
-        // Usage that is added to a draining node might come too late to be passed on.
-        if is_draining(&charter, self.id) && matches!(order.adjustment.change, Change::Import(_)) {
-            return Ok(Part::default());
-        }
+        // Its first part has counted the lost units already.
+        let is_second = receipts.iter().any(|(node, _)| *node == self.id);
+        let instruction =
+            &Instruction { beyond_usage: if is_second { 0 } else { instruction.beyond_usage }, ..*instruction };
         let mut done = None;
         let changed = self.change_counters(now.time, &[order.account()], |counters, writes| {
             let Some((slot, terms)) = counters.get(0) else { return };
@@ -378,7 +411,8 @@ impl Limiter {
             }
             instruction.used_before.into_iter().for_each(|used| self.recorder().audit(writes, order.audit(now, used)));
             let ((identity, content), id, due) = (order.digests(), desk.next_id(), Some(now.time + LONG_RETENTION));
-            let body = Body::Adjustment(*done.insert(part));
+            let body =
+                Body::Adjustment(Receipt { part: *done.insert(part), roll: order.roll, losses: losses(&charter) });
             desk.store(&Record { id, identity, content, tenant: OPERATOR, due, is_stored: true, body }, writes);
         });
         changed.ok_or_else(Failed::busy).and(done.ok_or_else(window_gone))
@@ -386,10 +420,12 @@ impl Limiter {
 }
 
 impl Walk {
-    fn after(order: Order, surveys: &[(NodeId, Survey)], done: Done<Adjusted>) -> Walk {
+    fn after(order: Order, surveys: &[(NodeId, Survey)], charter: &Charter, done: Done<Adjusted>) -> Walk {
         let so_far = surveys.iter().filter_map(|(_, survey)| survey.done).reduce(Part::plus);
         let Part { amount, recovered, is_last: is_repeat } = so_far.unwrap_or_default();
-        let is_ahead = |(_, survey): &&(NodeId, Survey)| !is_repeat && !survey.has_done_its_own;
+        // Usage that is added to a draining node might come too late to be passed on.
+        let is_spared = |node| matches!(order.adjustment.change, Change::Import(_)) && is_draining(charter, node);
+        let is_ahead = |(node, survey): &&(NodeId, Survey)| !is_repeat && !survey.has_done_its_own && !is_spared(*node);
         let ahead: Vec<NodeId> = surveys.iter().rev().filter(is_ahead).map(|(node, _)| *node).collect();
         let others = surveys.iter().filter(|(node, _)| Some(node) != ahead.first());
         let used = surveys.iter().fold(0, |used: u64, (_, survey)| used.saturating_add(survey.settled));
@@ -402,18 +438,5 @@ impl Walk {
             ahead,
             done,
         }
-    }
-
-    /// An import falls short only if the member that was to take the rest has left. If it was lost, it may have done
-    /// so, and nobody else may take the rest under this id.
-    fn end(self) {
-        (self.done)(match self.order.adjustment.change {
-            Change::Import(asked) if self.adjusted.amount < asked => Err(Failed::Conflict(format!(
-                "the members show {} of this import of {asked}, and one that had a part in it has left; \
-                 check the key's usage, and import what is missing under a new id",
-                self.adjusted.amount
-            ))),
-            _ => Ok(self.adjusted),
-        });
     }
 }

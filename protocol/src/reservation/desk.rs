@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
-use super::adjust::Part;
+use super::adjust::Receipt;
 use super::{Hold, Reservation, ReservationId, State};
 use crate::codec::{self, DecodeError};
 use crate::disk::{Disk, Space};
@@ -49,7 +49,7 @@ pub(crate) enum Body {
     Check(Decision),
     Reservation(Decision, Reservation, Vec<Hold>),
     Release,
-    Adjustment(Part),
+    Adjustment(Receipt),
 }
 
 /// Something that reservations are listed by.
@@ -68,7 +68,7 @@ pub(crate) struct Desk {
     last: ReservationId,
     /// Encoded, which takes a fraction of the memory.
     records: BTreeMap<ReservationId, Box<[u8]>>,
-    /// By the first half of each, which makes the index smaller and quicker.
+    /// By the first half of the identity's digest, which makes the index smaller and quicker.
     by_identity: BTreeSet<(u64, ReservationId)>,
     by_due: BTreeSet<(Time, ReservationId)>,
     by_tag: BTreeSet<(u64, State, ReservationId)>,
@@ -141,7 +141,7 @@ impl Desk {
         self.records.get(&id).map(|bytes| decode(bytes))
     }
 
-    /// There is more than one only where a draining node has handed on its own.
+    /// There is more than one only after members have changed.
     pub fn find(&self, identity: Digest) -> impl Iterator<Item = Record> {
         let from_there = self.by_identity.range((half(identity), ReservationId::default())..);
         let alike = from_there.take_while(move |(other, _)| *other == half(identity));
