@@ -17,6 +17,8 @@ use crate::{Cluster, Plan, limit_text};
 pub const KEYS: u64 = 100_000;
 pub const CONNECTIONS: usize = 50;
 const DURABLE_CONNECTIONS: usize = 256;
+/// A durable load lasts this many times as long, so that it pays for its checkpoints and its metering.
+const DURABLE_STRETCH: u32 = 4;
 const BATCH: usize = 100;
 const PIPELINE: usize = 32;
 /// Tokens a minute, and the burst. Each is about as fast as its load asks for a key, so that keys stay live and
@@ -67,10 +69,14 @@ impl Case {
         }
     }
 
+    fn is_durable(self) -> bool {
+        matches!(self, Case::Budget | Case::Reservation | Case::RedisDurable)
+    }
+
     fn work(self, request: Template) -> Work {
         let (connections, depth) = match self {
             Case::Grpc(connections, streams) | Case::TonicFloor(connections, streams) => (connections, streams),
-            Case::Budget | Case::Reservation | Case::RedisDurable => (DURABLE_CONNECTIONS, 1),
+            _ if self.is_durable() => (DURABLE_CONNECTIONS, 1),
             Case::ThrottlecrabPipelined | Case::RedisPipelined => (CONNECTIONS, PIPELINE),
             _ => (CONNECTIONS, 1),
         };
@@ -119,7 +125,8 @@ impl Case {
     /// Saturates the server for its cost and throughput, and then offers half of that for its latency.
     pub async fn measure(self, bench: &Bench, cores: Cores) -> anyhow::Result<Figures> {
         let (server, request) = self.start(bench, cores).await?;
-        let (work, duration) = (self.work(request), Duration::from(bench.duration));
+        let duration = Duration::from(bench.duration) * if self.is_durable() { DURABLE_STRETCH } else { 1 };
+        let work = self.work(request);
         work.drive(server.address, Pace::Closed, duration / 3).await?;
         let (cpu, closed) = cost(server.pid, work.drive(server.address, Pace::Closed, duration)).await?;
         let per_second = closed.all_admitted()?.per_second();
