@@ -15,8 +15,11 @@ use super::request::invalid;
 use super::{Answer, CheckBody, Draft, Post, Problem, end_answer, parse_json, write_decision};
 use crate::{Node, Verdict};
 
-/// A batch is decided without yielding, and this many checks hold a thread for under a millisecond.
+/// This many checks that need not wait hold a thread for under a millisecond.
 pub const MAX_BATCH: usize = 1_000;
+/// One that must wait costs several times as much to start. Peers' heartbeats share these threads, and many such
+/// batches at once would hold them up until the peers seemed out of reach.
+const STARTED_IN_A_TURN: usize = 64;
 pub(super) const CHECK: &str = "/v1/check";
 pub(super) const BATCH: &str = "/v1/check/batch";
 const USUAL_RESULT_BYTES: usize = 128;
@@ -70,7 +73,7 @@ pub(super) async fn check(node: &Node, body: &[u8], draft: &mut Draft) -> Result
     (status = 200, description = "Each check's own answer", body = BatchAnswer),
 ))]
 pub(super) async fn batch(node: &Node, body: &[u8], draft: &mut Draft) -> Result<(), Problem> {
-    let (Batch { checks }, now) = (parse_json(body)?, node.now());
+    let (Batch { checks }, mut now) = (parse_json(body)?, node.now());
     draft.start_json(StatusCode::OK);
     draft.reserve((checks.len() + 1) * USUAL_RESULT_BYTES);
     draft.text(r#"{"results":["#);
@@ -91,6 +94,10 @@ pub(super) async fn batch(node: &Node, body: &[u8], draft: &mut Draft) -> Result
         match start(node, now, check) {
             Verdict::Ready(Some(ref outcome)) if unwritten.is_empty() => write(outcome),
             verdict => unwritten.push(verdict),
+        }
+        if !unwritten.is_empty() && unwritten.len().is_multiple_of(STARTED_IN_A_TURN) {
+            tokio::task::yield_now().await;
+            now = node.now();
         }
     }
     drop(checks);

@@ -177,3 +177,17 @@ async fn a_stop_lets_a_request_in_progress_finish() {
     };
     assert_eq!(tokio::join!(node.stop(), finish).1, "HTTP/1.1 200");
 }
+
+#[tokio::test]
+async fn a_batch_of_checks_that_wait_lets_other_tasks_run_before_it_has_started_them_all() {
+    let fixture = Fixture::start(LIMITS).await;
+    let (node, mut draft) = (&fixture.running.node, Draft::default());
+    let body = json!({"checks": vec![json!({"resource": "tokens"}); MAX_BATCH]}).to_string();
+    let tokens = node.charter().limit("tokens").unwrap().id;
+    let mut batch = Box::pin(checks::batch(node, body.as_bytes(), &mut draft));
+    assert!(futures_util::FutureExt::now_or_never(&mut batch).is_none());
+    assert!((1..100).contains(&node.limiter().counts(tokens).allowed));
+    assert!(batch.await.is_ok());
+    assert_eq!(node.limiter().counts(tokens).allowed, MAX_BATCH as u64);
+    fixture.stop().await;
+}

@@ -1,5 +1,6 @@
 //! How checks call on the mesh: by flagging a key that runs low, or by handing over a request to wait.
 
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
 use super::Limiter;
@@ -26,8 +27,8 @@ const MAX_WAITERS_FOR_A_KEY: u32 = 1_024;
 /// What checks have left for the mesh's thread.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    pub flagged: Vec<Account>,
-    pub waiters: Vec<Waiter>,
+    pub flagged: VecDeque<Account>,
+    pub waiters: VecDeque<Waiter>,
     pub errands: Vec<Errand>,
     pub responses: Vec<(NodeId, Ticket, Response)>,
     /// The mesh has ended. What is posted is dropped, which tells its caller so.
@@ -206,13 +207,20 @@ impl Limiter {
     /// Has the mesh look at this key soon.
     pub(crate) fn flag(&self, limit: LimitId, slot: &mut Slot) {
         if !std::mem::replace(&mut self.start_signal(slot).flagged, true) {
-            self.post(|inbox| inbox.flagged.push(slot.account(limit)));
+            self.post(|inbox| inbox.flagged.push_back(slot.account(limit)));
         }
     }
 
-    pub(crate) fn take_demand(&self) -> (Vec<Account>, Vec<Waiter>) {
+    /// The oldest, up to `most` of each. The mesh is woken again for the rest.
+    pub(crate) fn take_demand(&self, most: usize) -> (VecDeque<Account>, VecDeque<Waiter>) {
+        fn oldest<T>(queue: &mut VecDeque<T>, most: usize) -> VecDeque<T> {
+            if queue.len() > most { queue.drain(..most).collect() } else { std::mem::take(queue) }
+        }
         let mut inbox = self.inbox.lock();
-        (std::mem::take(&mut inbox.flagged), std::mem::take(&mut inbox.waiters))
+        if inbox.flagged.len().max(inbox.waiters.len()) > most {
+            (self.wake)();
+        }
+        (oldest(&mut inbox.flagged, most), oldest(&mut inbox.waiters, most))
     }
 
     pub(crate) fn take_calls(&self) -> (Vec<Errand>, Vec<(NodeId, Ticket, Response)>) {

@@ -64,7 +64,7 @@ impl Limiter {
             Outcome::Decided(position) => self.answer(reply, decision, position),
             Outcome::Wait(lacking, patience, tenant) => {
                 let waiter = Waiter { request, reply, tenant, arrived: now, deadline: now.time + patience, lacking };
-                self.post(|inbox| inbox.waiters.push(waiter));
+                self.post(|inbox| inbox.waiters.push_back(waiter));
             }
             Outcome::Deferred(tenant) => {
                 let mut held = Some((request, reply));

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use foldhash::fast::FixedState;
+use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 
 use super::message::{Report, batch_length, weight_of};
@@ -12,8 +12,9 @@ use crate::limiter::demand::MAX_TRADED_KEYS;
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     waiting: VecDeque<Report>,
-    /// Each waiting report's number, where the first has `taken`.
-    numbers: HashMap<Account, u64, FixedState>,
+    /// Each waiting report's number, where the first has `taken`. Clients choose the keys, so the hash is secret; it is
+    /// never iterated, so that changes no run.
+    numbers: HashMap<Account, u64, RandomState>,
     taken: u64,
 }
 

@@ -17,7 +17,7 @@ use crate::limiter::terms::Terms;
 use crate::units::{Parts, Tokens, WHOLE};
 use crate::{NodeId, Now, Span, Time};
 
-/// Keys looked at in one poll, so that leases and heartbeats are never held up for long.
+/// Keys looked at, and waiters taken on, in one poll, so that leases and heartbeats are never held up for long.
 const STEPS_AT_A_TIME: usize = 2_048;
 
 /// How often a key is looked at when nothing is happening to it.
@@ -95,7 +95,7 @@ impl Mesh {
         if self.dealings.is_resting(now.time) {
             return self.expire_waiters(now, now.time);
         }
-        let (flagged, waiters) = self.limiter.take_demand();
+        let (flagged, waiters) = self.limiter.take_demand(STEPS_AT_A_TIME);
         flagged.into_iter().for_each(|account| _ = self.dealings.wake_soon(account, now.time));
         waiters.into_iter().for_each(|waiter| self.enlist(now.time, waiter));
         self.expire_waiters(now, now.time);
@@ -198,7 +198,7 @@ impl Mesh {
             let own_refill = terms.is_rate().then(|| slot.time_to_hold(terms, line.first_need)).flatten();
             wait = wait.min(seconds(scale.round_trip + 0.02)).min(own_refill.unwrap_or(wait));
         }
-        Finding { next: Some(now.time + wait.max(Span::from_millis(1))), obtainable }
+        Finding { next: Some(now.time + wait.max(self.waiters.least_timer())), obtainable }
     }
 
     fn measure_demand(&self, now: Now, slot: &mut Slot, terms: &Terms, dealing: &mut Dealing, scale: Scale) {

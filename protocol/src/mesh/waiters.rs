@@ -11,7 +11,10 @@ use crate::limiter::demand::{Lack, Waiter};
 use crate::limiter::submit::Arrival;
 use crate::request::Decision;
 use crate::units::Tokens;
-use crate::{Now, Time};
+use crate::{Now, Span, Time};
+
+/// Several times what a look at a key costs.
+const TIMER_FOR_EACH_WAITER: Span = Span(32);
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -32,6 +35,12 @@ pub(super) struct Line {
 impl Waiters {
     pub fn deadline(&self) -> Option<Time> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// The soonest that a key is looked at again without news. Among tens of thousands of waiters, looks that find
+    /// nothing would crowd out those that a transfer calls for.
+    pub fn least_timer(&self) -> Span {
+        TIMER_FOR_EACH_WAITER.scaled(self.by_number.len() as u64, 1).clamp(Span::from_millis(1), REFRESH)
     }
 
     /// What a waiter lacks of `account`, if it still waits for that.
