@@ -5,12 +5,8 @@ use std::time::Duration;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const LEAST_RETURNED_KIB: std::ffi::c_long = 64;
-
 /// mimalloc returns freed pages only as a side effect of other work, of which a node that has gone idle has none.
 fn give_back_memory() {
-    // By default it keeps every huge page that has one live block.
-    mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_min_size, LEAST_RETURNED_KIB);
     loop {
         thread::sleep(Duration::from_secs(1));
         mimalloc::collect(false);
