@@ -35,7 +35,8 @@ const KEY_FILE: &str = "node.key";
 const DATABASE: &str = "db";
 
 /// With this many answers in a sync, the next waits for more: a sync costs as much CPU as several requests.
-const CROWD: usize = 8;
+/// One tenant's flood, held to 16 at a time, stays under it, so that a quiet tenant never waits on its account.
+const CROWD: usize = 48;
 /// It waits no longer than this, and the rest of another thread's time slice.
 const MAX_LINGER: Duration = Duration::from_millis(1);
 
