@@ -186,32 +186,37 @@ async fn flood(client: Client, round: usize, connections: usize, is_over: Arc<At
     senders.join_all().await.into_iter().sum()
 }
 
-/// Idle and flooded rounds alternate, so that a change in the machine's load falls on both.
+/// Idle and flooded rounds alternate, so that a change in the machine's load falls on both. The flood is made on this
+/// machine and takes its cores, so a node that is not flooded is timed at the same moments, to show what that costs.
 async fn fairness(connections: usize, length: Duration) {
     const ROUNDS: usize = 5;
     const WARM_UP: Duration = Duration::from_millis(500);
-    let cluster = Cluster::one(LIMITS).await;
-    let (client, mut latencies, mut answers) = (&cluster[0].http, [Vec::new(), Vec::new()], 0);
+    let (cluster, bystander) = tokio::join!(Cluster::one(LIMITS), Cluster::one(LIMITS));
+    let (client, mut latencies, mut answers) = (&cluster[0].http, <[Vec<Duration>; 3]>::default(), 0);
     for round in 0..ROUNDS {
         latencies[0].extend(quiet_latencies(client, &format!("idle-{round}"), length).await);
         let (hot, is_over) = (Client::new(client.address), Arc::new(AtomicBool::new(false)));
         let stop = is_over.clone();
         let flooding = std::thread::spawn(move || flood(hot, round, connections, is_over));
         tokio::time::sleep(WARM_UP).await;
-        latencies[1].extend(quiet_latencies(client, &format!("flooded-{round}"), length).await);
+        let name = &format!("flooded-{round}");
+        let (flooded, beside) =
+            tokio::join!(quiet_latencies(client, name, length), quiet_latencies(&bystander[0].http, name, length));
+        latencies[1].extend(flooded);
+        latencies[2].extend(beside);
         stop.store(true, Ordering::Relaxed);
         answers += flooding.join().expect("the flood met an unexpected answer");
         tokio::time::sleep(WARM_UP).await;
     }
-    let [idle, flooded] = latencies.map(|mut latencies| {
+    let [idle, flooded, beside] = latencies.map(|mut latencies| {
         latencies.sort_unstable();
         [50, 99].map(|percent| latencies[latencies.len() * percent / 100])
     });
-    println!("idle:    p50 {:.2?}, p99 {:.2?}", idle[0], idle[1]);
-    println!("flooded: p50 {:.2?}, p99 {:.2?}", flooded[0], flooded[1]);
+    for (name, [median, p99]) in [("idle", idle), ("flooded", flooded), ("an idle node beside it", beside)] {
+        println!("{name}: p50 {median:.2?}, p99 {p99:.2?}");
+    }
     let rate = answers as f64 / ((length + WARM_UP) * ROUNDS as u32).as_secs_f64();
-    println!(
-        "p99 is {:.2} times its idle value; the flood got {rate:.0} answers a second",
-        flooded[1].div_duration_f64(idle[1])
-    );
+    let [of_idle, of_beside] = [idle, beside].map(|[_, p99]| flooded[1].div_duration_f64(p99));
+    println!("p99 is {of_idle:.2} times its idle value, and {of_beside:.2} times that of the node beside it");
+    println!("the flood got {rate:.0} answers a second");
 }
