@@ -315,6 +315,20 @@ fn an_adjustment_that_was_partly_done_is_finished_whichever_node_is_drained() {
 }
 
 #[test]
+fn an_import_that_meets_a_drain_on_its_way_is_whole_or_fails() {
+    for (leaver, head_start) in (0..2).flat_map(|leaver| (0..300).step_by(20).map(move |millis| (leaver, millis))) {
+        let mut story = Story::new(2, "budget = '90/month'");
+        let places = adjust_partly(&mut story, Change::Import(70));
+        story.0.world.submit(Entry::Drain(story.0.world.hosts[places[leaver]].id));
+        story.pass(head_start);
+        match story.adjust(places[1 - leaver], "it", Change::Import(70)) {
+            Ok(adjusted) => assert_eq!(adjusted.amount, 70, "{head_start} ms after the drain"),
+            Err(failed) => assert!(matches!(failed, Failed::Unreachable(_)), "{failed:?}"),
+        }
+    }
+}
+
+#[test]
 fn what_a_lost_node_may_have_done_of_an_adjustment_is_not_done_again_by_its_replacement() {
     for (change, shown) in [(Change::Import(70), "50 of this import"), (Change::Credit(12), "10 of this credit")] {
         let mut story = Story::new(3, "budget = '90/month'");

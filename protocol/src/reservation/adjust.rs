@@ -326,9 +326,13 @@ impl Limiter {
                     limiter.survey_all(now, order, true, done)
                 }
                 Ok(mut surveys) => {
+                    // Every copy of the request must plan the same walk, so from the members that were surveyed.
                     let charter = limiter.charter.load();
+                    if order.roll != roll(&charter, order.limit) {
+                        return done(Err(members_changing()));
+                    }
                     surveys.sort_by_key(|(node, _)| !is_draining(&charter, *node));
-                    limiter.set_out(now, order, &surveys, done);
+                    limiter.set_out(now, Walk::after(order, &surveys, &charter, done), &surveys);
                 }
                 Err(failed) => done(Err(failed)),
             }
@@ -343,8 +347,7 @@ impl Limiter {
         responses.into_iter().map(survey).collect()
     }
 
-    fn set_out(&self, now: Now, order: Order, surveys: &[(NodeId, Survey)], done: Done<Adjusted>) {
-        let walk = Walk::after(order, surveys, &self.charter.load(), done);
+    fn set_out(&self, now: Now, walk: Walk, surveys: &[(NodeId, Survey)]) {
         let (shown, change) = (walk.adjusted.amount, walk.order.adjustment.change);
         if !walk.adjusted.is_repeat && shown < change.most() && surveys.iter().any(|(_, survey)| survey.is_in_doubt) {
             return (walk.done)(Err(Failed::Conflict(format!(
